@@ -1,0 +1,158 @@
+//! The connection limit of one port, shared fairly between clients.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::net::{IpAddr, Ipv6Addr, TcpStream};
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use tokio::io::AsyncWriteExt;
+
+use super::Options;
+use crate::problem::Problem;
+
+/// Refused connections kept open at once so that their clients can read why.
+const MAX_LINGERING: usize = 32;
+const LINGER: Duration = Duration::from_secs(1);
+const WARN_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Open {
+    total: usize,
+    by_client: HashMap<IpAddr, usize>,
+}
+
+fn lock(open: &Mutex<Open>) -> MutexGuard<'_, Open> {
+    open.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One connection's place under the limit.
+pub(super) struct Slot {
+    open: Arc<Mutex<Open>>,
+    client: IpAddr,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut open = lock(&self.open);
+        open.total -= 1;
+        if let Entry::Occupied(mut held) = open.by_client.entry(self.client) {
+            *held.get_mut() -= 1;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+}
+
+pub(super) struct Admission {
+    options: Options,
+    open: Arc<Mutex<Open>>,
+    /// Each lingering refusal holds a clone.
+    lingering: Rc<()>,
+    last_warning: Cell<Option<Instant>>,
+}
+
+impl Admission {
+    pub fn new(options: Options) -> Self {
+        Self {
+            options,
+            open: Arc::default(),
+            lingering: Rc::default(),
+            last_warning: Cell::new(None),
+        }
+    }
+
+    /// Gives the stream back with its slot, or turns it away.
+    pub fn admit(&self, stream: TcpStream, peer: IpAddr) -> Option<(TcpStream, Slot)> {
+        match self.take_slot(peer.to_canonical()) {
+            Ok(slot) => Some((stream, slot)),
+            Err(cause) => {
+                self.refuse(stream, cause);
+                None
+            }
+        }
+    }
+
+    fn take_slot(&self, peer: IpAddr) -> Result<Slot, &'static str> {
+        let client = match peer {
+            IpAddr::V4(_) => peer,
+            // One subscriber has a whole /64.
+            IpAddr::V6(peer) => Ipv6Addr::from_bits(peer.to_bits() >> 64 << 64).into(),
+        };
+        let mut open = lock(&self.open);
+        let free = self.options.max_connections - open.total;
+        if free == 0 {
+            return Err("too many connections");
+        }
+        let held = open.by_client.entry(client).or_default();
+        if *held >= free && !(self.options.is_shared_peer)(peer) {
+            return Err("too many connections from one address");
+        }
+        *held += 1;
+        open.total += 1;
+        Ok(Slot {
+            open: Arc::clone(&self.open),
+            client,
+        })
+    }
+
+    fn refuse(&self, mut stream: TcpStream, cause: &str) {
+        let max = self.options.max_connections;
+        let detail = format!("{cause} (--max-connections is {max})");
+        if (self.last_warning.get()).is_none_or(|last| last.elapsed() > WARN_EVERY) {
+            self.last_warning.set(Some(Instant::now()));
+            tracing::warn!("refusing clients: {detail}");
+        }
+        if !self.options.plain_http {
+            return;
+        }
+        let _ = stream.write(&Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).on_the_wire());
+        // Closing with the request unread resets the connection, which can destroy the answer.
+        if Rc::strong_count(&self.lingering) <= MAX_LINGERING
+            && let Ok(mut stream) = tokio::net::TcpStream::from_std(stream)
+        {
+            let place = Rc::clone(&self.lingering);
+            tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
+                let _place = place;
+                stream.shutdown().await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+            }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::listener::Timeouts;
+
+    fn admission(max_connections: usize) -> Admission {
+        Admission::new(Options {
+            max_connections,
+            is_shared_peer: Arc::new(|peer| peer.is_loopback()),
+            timeouts: Timeouts::new(Duration::from_secs(1)),
+            plain_http: true,
+        })
+    }
+
+    fn flood(admission: &Admission, peer: &str) -> Vec<Slot> {
+        std::iter::from_fn(|| admission.take_slot(peer.parse().unwrap()).ok()).collect()
+    }
+
+    #[test]
+    fn a_client_takes_half_of_what_others_leave() {
+        let admission = admission(100);
+        let first = flood(&admission, "192.0.2.1");
+        let second = flood(&admission, "2001:db8::1");
+        assert_eq!((first.len(), second.len()), (50, 25));
+        assert_eq!(flood(&admission, "2001:db8::2").len(), 0);
+        assert_eq!(flood(&admission, "127.0.0.1").len(), 25);
+        drop((first, second));
+        assert!(lock(&admission.open).by_client.is_empty());
+    }
+}

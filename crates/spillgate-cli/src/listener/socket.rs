@@ -1,0 +1,127 @@
+//! A client's TCP stream that reports its progress, and fails once the client has stalled.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use http::StatusCode;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::admission::Slot;
+use super::watch::Watch;
+use crate::problem::Problem;
+
+/// An accepted stream. Reads and writes fail with `TimedOut` once the client has stalled.
+pub struct Socket {
+    stream: TcpStream,
+    watch: Watch,
+    registered: Option<Waker>,
+    plain_http: bool,
+    lingering: bool,
+    _slot: Slot,
+}
+
+impl Socket {
+    pub(super) fn new(
+        stream: std::net::TcpStream,
+        slot: Slot,
+        watch: Watch,
+        plain_http: bool,
+    ) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self {
+            stream: TcpStream::from_std(stream)?,
+            watch,
+            registered: None,
+            plain_http,
+            lingering: false,
+            _slot: slot,
+        })
+    }
+
+    #[inline]
+    fn unless_stalled<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if self.watch.is_expired() {
+            return Poll::Ready(Err(self.give_up()));
+        }
+        self.watch.register(cx.waker(), &mut self.registered);
+        operation(Pin::new(&mut self.stream), cx)
+    }
+
+    #[cold]
+    fn give_up(&mut self) -> io::Error {
+        if std::mem::take(&mut self.plain_http) && self.watch.is_mid_head() {
+            let detail = "the request's head did not arrive within --client-timeout";
+            let answer = Problem::new(StatusCode::REQUEST_TIMEOUT, detail).on_the_wire();
+            let _ = self.stream.try_write(&answer);
+        }
+        io::Error::new(io::ErrorKind::TimedOut, "the client stalled")
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        let poll = self.unless_stalled(cx, |stream, cx| stream.poll_read(cx, buf));
+        if buf.filled().len() > before {
+            self.watch.note_read();
+        }
+        poll
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let poll = self.unless_stalled(cx, |stream, cx| stream.poll_write(cx, buf));
+        self.watch.note_write(poll.is_pending());
+        poll
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = self.unless_stalled(cx, |stream, cx| stream.poll_write_vectored(cx, bufs));
+        self.watch.note_write(poll.is_pending());
+        poll
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Closing with input unread resets the connection, which can destroy an early answer such as
+    /// a 413. So what the client still sends is discarded, for a short while, until it closes too.
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.lingering {
+            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            self.lingering = self.watch.start_lingering();
+        }
+        while self.lingering {
+            let mut space = [MaybeUninit::uninit(); 4096];
+            let mut discarded = ReadBuf::uninit(&mut space);
+            ready!(self.as_mut().poll_read(cx, &mut discarded))?;
+            self.lingering = !discarded.filled().is_empty();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
