@@ -1,0 +1,42 @@
+package io.spillgate.hazelcast;
+
+import com.hazelcast.internal.serialization.DataSerializerHook;
+import com.hazelcast.nio.serialization.DataSerializableFactory;
+import com.hazelcast.nio.serialization.HazelcastSerializationException;
+import com.hazelcast.nio.serialization.IdentifiedDataSerializable;
+
+/**
+ * Creates Spillgate's processors from their class ids.
+ *
+ * <p>A member finds this class through {@code META-INF/services}, so the jar needs no
+ * configuration. Listing it under {@code data-serializable-factories} as well is an error.
+ *
+ * <p>A class id stands for one wire format. A new format takes a new id, so that a member with
+ * another version of the jar refuses the call instead of misreading it.
+ */
+public final class SpillgateFactory implements DataSerializerHook, DataSerializableFactory {
+  /** "SPLG" in ASCII. */
+  static final int FACTORY_ID = 0x53504c47;
+
+  static final int BACKUP_PROCESSOR = 1;
+
+  @Override
+  public int getFactoryId() {
+    return FACTORY_ID;
+  }
+
+  @Override
+  public DataSerializableFactory createFactory() {
+    return this;
+  }
+
+  @Override
+  public IdentifiedDataSerializable create(int classId) {
+    return switch (classId) {
+      case BACKUP_PROCESSOR -> new BackupProcessor();
+      default -> throw new HazelcastSerializationException(
+          "this member's spillgate-hazelcast.jar has no class " + classId
+              + ": give every member the jar from the client's version of Spillgate");
+    };
+  }
+}
