@@ -1,1 +1,44 @@
-//! An exact, fast rate limiter.
+//! An exact, fast rate limiter, with five algorithms.
+//!
+//! ```
+//! use spillgate::{Limit, Limiter};
+//!
+//! let limiter = Limiter::new(Limit::token_bucket("100/min".parse()?));
+//! let decision = limiter.check("alice");
+//! if !decision.is_allowed() {
+//!     println!("try again in {:?}", decision.retry_after());
+//! }
+//! # Ok::<(), spillgate::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Limit within one process | [`Limiter`] |
+//! | Write code that runs on any store | [`Store`] and [`AsyncLimiter`] |
+//! | Choose an algorithm and its options | [`Algorithm`] and [`Limit`] |
+//! | Pace your own calls instead of rejecting them | [`Limiter::wait`] |
+//! | Give a request a cost or a deadline | [`Request`] |
+//! | Apply several limits, all or nothing | [`Limiter::check_all`] |
+//! | Have a limit that differs by key | [`Limiter::with_limit`] |
+//! | Cap memory, or share the cap between limiters | [`MemoryStore`] |
+//! | Test without sleeping | [`ManualClock`] |
+
+mod algorithm;
+mod clock;
+mod decision;
+mod error;
+mod key;
+mod limit;
+mod limiter;
+mod rate;
+mod store;
+
+pub use clock::ManualClock;
+pub use decision::{Decision, Decisions, Receipt};
+pub use error::Error;
+pub use key::{Key, KeySink, Parts};
+pub use limit::{Algorithm, Limit, Refill};
+pub use limiter::{AsyncLimiter, Limiter, Request};
+pub use rate::{Rate, parse_duration};
+pub use store::Store;
+pub use store::memory::{MemoryStats, MemoryStore, MemoryStoreBuilder};

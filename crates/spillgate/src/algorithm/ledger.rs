@@ -1,0 +1,228 @@
+//! The state of the three window algorithms: hits, in order of expiry.
+
+use super::Machine;
+use super::entries::{Entries, Entry};
+use crate::{Algorithm, Limit, Receipt};
+
+/// The hits of one key. The algorithms differ only in [`expiry`] and [`share_entry`].
+///
+/// Reading never drops expired entries: a rejection must change nothing, even if the clock then
+/// steps back.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ledger {
+    time: u64,
+    /// The running total before the first entry.
+    dropped: u64,
+    entries: Entries,
+}
+
+/// When a hit that goes ahead at `time` stops counting.
+#[inline(always)]
+fn expiry(limit: &Limit, time: u64) -> u64 {
+    let period = limit.rate.period.max(1);
+    match limit.algorithm {
+        Algorithm::FixedWindow => time - time % period + period,
+        _ => time + period,
+    }
+}
+
+/// Whether hits with these two expiries are kept as one entry.
+#[inline(always)]
+fn share_entry(limit: &Limit, earlier: u64, later: u64) -> bool {
+    if limit.algorithm != Algorithm::SlidingCounter {
+        return earlier == later;
+    }
+    // Slots are counted in steps of 1/slots µs, in which each is one period long.
+    let (period, slots) = (limit.rate.period.max(1), u64::from(limit.slots));
+    let into_slot = later
+        .checked_mul(slots)
+        .unwrap_or_else(|| later % period * slots)
+        % period;
+    (later - earlier).saturating_mul(slots) <= into_slot
+}
+
+impl Ledger {
+    /// A ledger with one entry, of hits whose latest went ahead at `time`.
+    #[inline(always)]
+    pub fn single(limit: &Limit, time: u64, count: u64) -> Self {
+        let expiry = expiry(limit, time);
+        Self {
+            time,
+            dropped: 0,
+            entries: Entries::one(Entry {
+                expiry,
+                total: count,
+            }),
+        }
+    }
+
+    /// The inverse of [`Ledger::single`], if this ledger has that form.
+    #[inline(always)]
+    pub fn as_single(&self, limit: &Limit) -> Option<(u64, u64)> {
+        let newest = self.entries.newest();
+        (self.entries.len() == 1 && newest.expiry == expiry(limit, self.time))
+            .then_some((self.time, newest.total.wrapping_sub(self.dropped)))
+    }
+
+    /// [`Machine::used`], which for a ledger does not depend on the limit.
+    #[inline(always)]
+    pub fn used_at(&self, at: u64) -> u64 {
+        if self.entries.newest().expiry <= at {
+            return 0;
+        }
+        self.counted_after(self.total_before(self.first_live(at)))
+    }
+
+    #[inline(always)]
+    pub fn heap_bytes(&self) -> usize {
+        self.entries.heap_bytes()
+    }
+
+    pub fn release_spare_memory(&mut self) {
+        self.entries.release_spare_memory();
+    }
+
+    /// Merges each pair of neighbours into the later one. Hits then count for longer, never less.
+    pub fn halve(&mut self) {
+        self.entries.edit(|entries| {
+            let mut keep = entries.len().is_multiple_of(2);
+            entries.retain(|_| {
+                keep = !keep;
+                keep
+            });
+            entries.shrink_to_fit();
+        });
+    }
+
+    #[inline(always)]
+    fn first_live(&self, at: u64) -> usize {
+        self.entries.find(|entry| entry.expiry > at)
+    }
+
+    #[inline(always)]
+    fn total_before(&self, index: usize) -> u64 {
+        index
+            .checked_sub(1)
+            .map_or(self.dropped, |before| self.entries.get(before).total)
+    }
+
+    /// The sum of the counts that come after this running total.
+    #[inline(always)]
+    fn counted_after(&self, total: u64) -> u64 {
+        self.entries.newest().total.wrapping_sub(total)
+    }
+
+    #[inline(always)]
+    fn drop_expired(&mut self, at: u64) {
+        let expired = self.first_live(at);
+        if expired > 0 {
+            self.dropped = self.total_before(expired);
+            self.entries.drop_oldest(expired);
+        }
+        if self.entries.len() == 0 {
+            self.dropped = 0;
+        }
+    }
+
+    /// Records a hit that expires before some booked turn does.
+    #[cold]
+    fn insert(&mut self, limit: &Limit, expiry: u64, cost: u64) {
+        let next = self.entries.find(|entry| entry.expiry >= expiry);
+        let total = self.total_before(next);
+        self.entries.edit(|entries| {
+            let mut index = next;
+            if !share_entry(limit, expiry, entries[next].expiry) {
+                if next > 0 && share_entry(limit, entries[next - 1].expiry, expiry) {
+                    index -= 1;
+                    entries[index].expiry = expiry;
+                } else {
+                    entries.insert(next, Entry { expiry, total });
+                }
+            }
+            for entry in entries.range_mut(index..) {
+                entry.total = entry.total.wrapping_add(cost);
+            }
+        });
+    }
+
+    /// Takes up to `cost` out of one entry, and returns how much that was.
+    fn take(&mut self, index: usize, cost: u64) -> u64 {
+        let count = self
+            .entries
+            .get(index)
+            .total
+            .wrapping_sub(self.total_before(index));
+        let taken = cost.min(count);
+        self.entries.edit(|entries| {
+            for entry in entries.range_mut(index..) {
+                entry.total = entry.total.wrapping_sub(taken);
+            }
+            if taken == count {
+                entries.remove(index);
+            }
+        });
+        taken
+    }
+}
+
+impl Machine for Ledger {
+    #[inline(always)]
+    fn time(&self) -> u64 {
+        self.time
+    }
+
+    #[inline(always)]
+    fn used(&self, _: &Limit, at: u64) -> u64 {
+        self.used_at(at)
+    }
+
+    #[inline(always)]
+    fn wait_for(&self, _: &Limit, at: u64, units: u64) -> u64 {
+        let last_to_go = if units == 0 {
+            self.entries.newest()
+        } else if self.counted_after(self.dropped) <= units {
+            return 0;
+        } else {
+            let leaves_few_enough = |entry: Entry| self.counted_after(entry.total) <= units;
+            self.entries.get(self.entries.find(leaves_few_enough))
+        };
+        last_to_go.expiry.saturating_sub(at)
+    }
+
+    #[inline(always)]
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt {
+        self.drop_expired(at);
+        self.time = at;
+        let expiry = expiry(limit, at + lead);
+        let newest = self.entries.newest();
+        let total = newest.total.wrapping_add(cost);
+        if expiry < newest.expiry {
+            self.insert(limit, expiry, cost);
+        } else if newest.expiry > 0 && share_entry(limit, newest.expiry, expiry) {
+            self.entries
+                .set(self.entries.len() - 1, Entry { expiry, total });
+        } else {
+            self.entries.push(Entry { expiry, total });
+        }
+        Receipt {
+            time: expiry,
+            level: 0,
+        }
+    }
+
+    fn refund_newest(&mut self, _: &Limit, at: u64, mut cost: u64) {
+        while cost > 0 && self.entries.newest().expiry > at {
+            cost -= self.take(self.entries.len() - 1, cost);
+        }
+    }
+
+    fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
+        let index = self.entries.find(|entry| entry.expiry >= receipt.time);
+        let expiry = self.entries.get(index).expiry;
+        let still_counts =
+            index < self.entries.len() && expiry > at && share_entry(limit, receipt.time, expiry);
+        if still_counts && (!only_last || index + 1 == self.entries.len()) {
+            self.take(index, cost);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The state of both buckets: a level that drains.
+
+use super::{HORIZON, MAX_USED, Machine};
+use crate::{Limit, Receipt, Refill};
+
+/// What a key has used of a bucket, as of `time`.
+///
+/// One unit of cost raises the level by the period in microseconds, and each microsecond lowers it
+/// by the rate's count. So nothing is ever rounded, and the level keeps its meaning when the count
+/// changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Meter {
+    pub time: u64,
+    pub level: u128,
+    /// Units booked for a time that another limit chose. They count now, but join the level, and
+    /// start to drain, only at `release`. Queueing them instead would stall every other user of a
+    /// shared bucket behind one user's wait.
+    pub held: u64,
+    pub release: u64,
+}
+
+impl Meter {
+    #[inline(always)]
+    fn advanced(&self, limit: &Limit, to: u64) -> Self {
+        let mut meter = *self;
+        if meter.held > 0 && meter.release <= to {
+            meter = meter.released(limit);
+        }
+        meter.level = meter.level.saturating_sub(drained(limit, meter.time, to));
+        meter.time = to;
+        meter
+    }
+
+    /// The meter at the moment when the held units join the level.
+    #[inline(always)]
+    fn released(&self, limit: &Limit) -> Self {
+        let left = self
+            .level
+            .saturating_sub(drained(limit, self.time, self.release));
+        Self {
+            time: self.release,
+            level: left + scaled(limit, self.held),
+            ..Self::default()
+        }
+    }
+
+    /// Charges a turn so far ahead that the level would run dry before it.
+    fn book(mut self, limit: &Limit, lead: u64, cost: u64) -> (Self, Receipt) {
+        let go = self.time + lead;
+        let amount = scaled(limit, cost);
+        let until_then = drained(limit, self.time, go);
+        let own_wait = |units| self.wait_for(limit, self.time, units);
+        if limit.is_leaky() {
+            // Its own turn is rounded up to a microsecond; padding for that would make it drift.
+            if lead > own_wait(0) {
+                self.level = until_then.min(scaled(limit, MAX_USED - cost));
+            }
+        } else if lead <= own_wait(limit.capacity.saturating_sub(cost)) {
+            let then = self.advanced(limit, go);
+            (self.level, self.held) = (then.level + until_then, then.held);
+        } else {
+            self.release = if self.held > 0 {
+                self.release.max(go)
+            } else {
+                go
+            };
+            self.held += cost;
+            return (
+                self,
+                Receipt {
+                    time: go,
+                    level: amount,
+                },
+            );
+        }
+        let receipt = self.raise(amount);
+        (self, receipt)
+    }
+
+    #[inline(always)]
+    fn raise(&mut self, amount: u128) -> Receipt {
+        self.level += amount;
+        Receipt {
+            time: self.time,
+            level: self.level,
+        }
+    }
+}
+
+impl Machine for Meter {
+    #[inline(always)]
+    fn time(&self) -> u64 {
+        self.time
+    }
+
+    #[inline(always)]
+    fn used(&self, limit: &Limit, at: u64) -> u64 {
+        let meter = self.advanced(limit, at);
+        div_ceil(meter.level, limit.rate.period) + meter.held
+    }
+
+    #[inline(always)]
+    fn wait_for(&self, limit: &Limit, at: u64, units: u64) -> u64 {
+        let meter = self.advanced(limit, at);
+        let target = scaled(limit, units);
+        let excess = (meter.level + scaled(limit, meter.held)).saturating_sub(target);
+        if excess == 0 {
+            return 0;
+        }
+        let wait = time_to_drain(limit, at, excess);
+        if meter.held == 0 || excess <= meter.level {
+            return wait;
+        }
+        // Some of the held units must drain too, which cannot start before their release.
+        let then = meter.released(limit);
+        (then.time - at + time_to_drain(limit, then.time, then.level - target)).min(HORIZON)
+    }
+
+    #[inline(always)]
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt {
+        *self = self.advanced(limit, at);
+        if lead == 0 || self.level >= drained(limit, at, at + lead) {
+            return self.raise(scaled(limit, cost));
+        }
+        let receipt;
+        (*self, receipt) = self.book(limit, lead, cost);
+        receipt
+    }
+
+    fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64) {
+        *self = self.advanced(limit, at);
+        let from_held = cost.min(self.held);
+        self.held -= from_held;
+        self.level = self.level.saturating_sub(scaled(limit, cost - from_held));
+    }
+
+    fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
+        *self = self.advanced(limit, at);
+        if receipt.time > at {
+            // An earlier held booking may since have been folded into the level.
+            if receipt.time == self.release {
+                self.held = self.held.saturating_sub(cost);
+            }
+            return;
+        }
+        // The level drains oldest first, so this much of the charge and what lay under it is left.
+        let left = receipt
+            .level
+            .saturating_sub(drained(limit, receipt.time, at));
+        if !only_last || left == self.level {
+            self.level = self.level.saturating_sub(left.min(scaled(limit, cost)));
+        }
+    }
+}
+
+#[inline(always)]
+fn scaled(limit: &Limit, units: u64) -> u128 {
+    u128::from(units) * u128::from(limit.rate.period)
+}
+
+/// Usage from before a limit was lowered to 0 must still expire some day.
+#[inline(always)]
+fn drain_rate(limit: &Limit) -> u64 {
+    limit.rate.count.max(1)
+}
+
+/// Interval refill is continuous refill on a clock that ticks once a period.
+#[inline(always)]
+fn tick_start(limit: &Limit, time: u64) -> u64 {
+    match limit.refill {
+        Refill::Continuous => time,
+        Refill::Interval => time - time % limit.rate.period.max(1),
+    }
+}
+
+#[inline(always)]
+fn drained(limit: &Limit, from: u64, to: u64) -> u128 {
+    u128::from(tick_start(limit, to) - tick_start(limit, from)) * u128::from(drain_rate(limit))
+}
+
+#[inline(always)]
+fn time_to_drain(limit: &Limit, from: u64, amount: u128) -> u64 {
+    let smooth = div_ceil(amount, drain_rate(limit)).min(HORIZON);
+    match limit.refill {
+        Refill::Continuous => smooth,
+        Refill::Interval => {
+            let period = limit.rate.period.max(1);
+            (smooth.next_multiple_of(period) - from % period).min(HORIZON)
+        }
+    }
+}
+
+/// Saturates. It has no panic, so that the compiler drops it where the caller ignores the result.
+#[inline(always)]
+fn div_ceil(dividend: u128, divisor: u64) -> u64 {
+    let divisor = divisor.max(1);
+    match u64::try_from(dividend) {
+        Ok(small) => small.div_ceil(divisor),
+        Err(_) => u64::try_from(dividend.div_ceil(divisor.into())).unwrap_or(u64::MAX),
+    }
+}

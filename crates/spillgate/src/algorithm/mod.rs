@@ -1,0 +1,190 @@
+//! The five algorithms, as pure functions of (limit, state, time, cost). No clock, no I/O.
+//!
+//! The window algorithms keep a [`Ledger`] and the buckets a [`Meter`]. [`step`] turns either into
+//! a decision, and a store only has to make that step atomic. Times are whole microseconds since
+//! the Unix epoch.
+
+mod entries;
+mod ledger;
+mod meter;
+
+pub(crate) use ledger::Ledger;
+pub(crate) use meter::Meter;
+
+use crate::decision::NEVER;
+use crate::rate::DAY;
+use crate::{Decision, Limit, Receipt};
+
+// These three keep every time and count below 2^53, where Lua's numbers stop being exact.
+/// The furthest ahead that a turn is booked: 100 years.
+pub(crate) const MAX_WAIT: u64 = 36_525 * DAY;
+/// Waits are reported as this, about 142 years, when a debt would take longer to clear.
+const HORIZON: u64 = 1 << 52;
+/// Usage, with debt and bookings, stops here.
+const MAX_USED: u64 = 1000 * Limit::MAX_COUNT;
+
+/// One key's usage. The default is a key that has none. `at` is never before [`Machine::time`].
+pub(crate) trait Machine: Default {
+    /// When it was last charged.
+    fn time(&self) -> u64;
+
+    /// Units that count at `at`, rounded up.
+    fn used(&self, limit: &Limit, at: u64) -> u64;
+
+    /// How long after `at` no more than `units` count.
+    fn wait_for(&self, limit: &Limit, at: u64, units: u64) -> u64;
+
+    /// Records `cost` units that go ahead `lead` after `at`. They count from now on.
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt;
+
+    /// Gives back up to `cost` of the newest usage.
+    fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64);
+
+    /// Gives back up to `cost` of what still counts of a charge. With `only_last`, does nothing if
+    /// another charge has queued behind it.
+    fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool);
+}
+
+/// What a request wants of one limit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ask {
+    pub limit: Limit,
+    pub cost: u64,
+    pub patience: Patience,
+}
+
+/// How long a request will wait, in microseconds, at most [`MAX_WAIT`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Patience {
+    /// For the limit to have room for it.
+    pub room: u64,
+    /// For its turn to leave a leaky bucket.
+    pub turn: u64,
+}
+
+impl Patience {
+    /// A plain check: there must be room now, and any place in a leaky bucket will do.
+    pub const NONE: Self = Self {
+        room: 0,
+        turn: MAX_WAIT,
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Op {
+    /// Decide, and charge if admitted.
+    Check,
+    /// Decide only.
+    Peek,
+    /// Charge without deciding: a forced charge, or the second half of an all-or-nothing set.
+    Charge {
+        delay: u64,
+    },
+    Refund(Option<Receipt>),
+    /// Refund a booking whose waiter has left, unless that would let a newcomer jump the queue.
+    Cancel(Receipt),
+    /// Forget the key. The decision describes it as it was.
+    Reset,
+}
+
+/// What the store must do with the state after a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Effect {
+    Unchanged,
+    Written,
+    Emptied,
+}
+
+/// Applies `op` to one key. `now` is the clock, which may be behind the key's own time.
+#[inline(always)]
+pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (Decision, Effect) {
+    let limit = &ask.limit;
+    // A key's time never goes back, so a clock that does grants nothing.
+    let at = now.max(state.time());
+    let behind = at - now;
+    let mut decision = Decision::default();
+    let mut effect = Effect::Unchanged;
+
+    let to_charge = match op {
+        Op::Check | Op::Peek => {
+            (decision.retry_after, decision.delay) = assess(state, ask, at, behind);
+            if op == Op::Check && decision.is_allowed() {
+                ask.cost
+            } else {
+                0
+            }
+        }
+        Op::Charge { delay } => {
+            decision.delay = delay;
+            ask.cost.min(MAX_USED.saturating_sub(state.used(limit, at)))
+        }
+        Op::Refund(_) | Op::Cancel(_) => {
+            effect = give_back(state, op, ask, at);
+            0
+        }
+        Op::Reset => {
+            effect = Effect::Emptied;
+            0
+        }
+    };
+    if to_charge > 0 && limit.capacity > 0 {
+        // A leaky bucket's delay is a length of queue; any other is a time on the clock.
+        let lead = decision
+            .delay
+            .saturating_sub(if limit.is_leaky() { 0 } else { behind });
+        decision.receipt = Some(state.charge(limit, at, lead, to_charge));
+        effect = Effect::Written;
+    }
+
+    let used = state.used(limit, at);
+    decision.remaining = limit.capacity.saturating_sub(used);
+    if used > 0 {
+        let one_more = used.min(limit.capacity).saturating_sub(1);
+        decision.reset_after = state.wait_for(limit, at, 0) + behind;
+        decision.next_unit_after = state.wait_for(limit, at, one_more) + behind;
+    }
+    (decision, effect)
+}
+
+/// Returns the retry time, which is 0 if the request is admitted, and its delay.
+#[inline(always)]
+fn assess<M: Machine>(state: &M, ask: &Ask, at: u64, behind: u64) -> (u64, u64) {
+    let Ask {
+        limit,
+        cost,
+        patience,
+    } = ask;
+    if *cost > limit.capacity || limit.capacity == 0 {
+        return (NEVER, 0);
+    }
+    let on_the_clock = |wait: u64| if wait == 0 { 0 } else { wait + behind };
+
+    let mut delay = on_the_clock(state.wait_for(limit, at, limit.capacity - cost));
+    let mut retry = delay.saturating_sub(patience.room);
+    if delay > 0 && patience.room > 0 {
+        retry = retry.max(on_the_clock(state.wait_for(limit, at, MAX_USED - cost)));
+    }
+    if limit.is_leaky() {
+        delay = state.wait_for(limit, at, 0);
+        retry = retry.max(on_the_clock(delay.saturating_sub(patience.turn)));
+    }
+    (retry, if retry == 0 { delay } else { 0 })
+}
+
+fn give_back<M: Machine>(state: &mut M, op: Op, ask: &Ask, at: u64) -> Effect {
+    let limit = &ask.limit;
+    let cost = ask.cost.min(MAX_USED);
+    match op {
+        Op::Cancel(receipt) => {
+            let has_queue = limit.is_leaky() || state.used(limit, at) > limit.capacity;
+            state.refund(limit, at, cost, receipt, has_queue);
+        }
+        Op::Refund(Some(receipt)) => state.refund(limit, at, cost, receipt, limit.is_leaky()),
+        _ => state.refund_newest(limit, at, cost),
+    }
+    if state.used(limit, at) == 0 {
+        Effect::Emptied
+    } else {
+        Effect::Written
+    }
+}

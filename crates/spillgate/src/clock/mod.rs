@@ -1,0 +1,99 @@
+//! Time: read it, and sleep on it, with no async runtime.
+
+mod manual;
+mod system;
+mod timers;
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+
+pub use manual::ManualClock;
+use system::SystemClock;
+use timers::{TimerId, Timers};
+
+#[derive(Clone)]
+pub(crate) enum Clock {
+    System(&'static SystemClock),
+    Manual(ManualClock),
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        Self::System(SystemClock::get())
+    }
+
+    /// Microseconds since the Unix epoch.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        match self {
+            Self::System(clock) => clock.now(),
+            Self::Manual(clock) => clock.micros(),
+        }
+    }
+
+    /// Finishes `delay` microseconds from now. Sleepers are woken in order of their deadlines.
+    pub fn sleep(&self, delay: u64) -> Sleep {
+        let timers = match self {
+            Self::System(_) => system::sleeper_timers(),
+            Self::Manual(clock) => clock.timers(),
+        };
+        Sleep {
+            id: timers.id_after(delay),
+            timers: timers.clone(),
+        }
+    }
+
+    /// Runs `chore` after `delay` microseconds, where it cannot make a sleeper late.
+    pub fn schedule(&self, delay: u64, chore: Waker) {
+        let timers = match self {
+            Self::System(_) => system::chore_timers(),
+            Self::Manual(clock) => clock.timers(),
+        };
+        if !timers.arm(timers.id_after(delay), &chore) {
+            chore.wake();
+        }
+    }
+}
+
+pub(crate) struct Sleep {
+    timers: Arc<Timers>,
+    id: TimerId,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        if self.timers.arm(self.id, context.waker()) {
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        self.timers.disarm(self.id);
+    }
+}
+
+/// Runs a future on this thread, parked while it waits.
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Arc::new(Unpark(thread::current())).into();
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
+}

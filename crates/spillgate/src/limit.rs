@@ -1,0 +1,272 @@
+//! What is enforced: an algorithm, a rate and that algorithm's options.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::algorithm::MAX_WAIT;
+use crate::{Error, Rate};
+
+const DEFAULT_SLOTS: u16 = 60;
+const MAX_SLOTS: u16 = 10_000;
+
+/// How a rate of N per period is enforced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// N in each window, counted from the Unix epoch. Up to 2N can pass around a boundary.
+    FixedWindow,
+    /// Never more than N in any span of one period. Keeps an entry for each hit.
+    SlidingLog,
+    /// As the log, in bounded memory: hits in one slot are kept as one, until the latest expires.
+    #[default]
+    SlidingCounter,
+    /// A bucket that starts with `burst` tokens and gains N each period.
+    TokenBucket,
+    /// A queue with `burst` places, which requests leave evenly spaced.
+    LeakyBucket,
+}
+
+impl Algorithm {
+    /// Every algorithm.
+    pub const ALL: [Self; 5] = [
+        Self::FixedWindow,
+        Self::SlidingLog,
+        Self::SlidingCounter,
+        Self::TokenBucket,
+        Self::LeakyBucket,
+    ];
+
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
+            Self::FixedWindow => "fixed-window",
+            Self::SlidingLog => "sliding-log",
+            Self::SlidingCounter => "sliding-counter",
+            Self::TokenBucket => "token-bucket",
+            Self::LeakyBucket => "leaky-bucket",
+        }
+    }
+
+    #[inline]
+    pub(crate) const fn is_bucket(self) -> bool {
+        matches!(self, Self::TokenBucket | Self::LeakyBucket)
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        choose("algorithm", text, &Self::ALL)
+    }
+}
+
+/// How a token bucket gains its tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Refill {
+    /// Evenly through the period.
+    #[default]
+    Continuous,
+    /// All N at each multiple of the period, counted from the Unix epoch.
+    Interval,
+}
+
+impl fmt::Display for Refill {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Continuous => "continuous",
+            Self::Interval => "interval",
+        })
+    }
+}
+
+impl FromStr for Refill {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        choose("refill", text, &[Self::Continuous, Self::Interval])
+    }
+}
+
+/// Finds the choice that `text` names, in any letter case, with `-`, `_` or a space between words.
+pub(crate) fn choose<T: Copy + fmt::Display>(
+    what: &str,
+    text: &str,
+    choices: &[T],
+) -> Result<T, Error> {
+    let wanted = text.trim().to_lowercase().replace(['_', ' '], "-");
+    let names: Vec<_> = choices.iter().map(T::to_string).collect();
+    match names.iter().position(|name| *name == wanted) {
+        Some(index) => Ok(choices[index]),
+        None => Err(Error::invalid(format!(
+            "unknown {what} {text:?}; choose from {}",
+            names.join(", ")
+        ))),
+    }
+}
+
+/// An algorithm with its rate and options. Every value of this type can be enforced exactly.
+///
+/// ```
+/// # use spillgate::Limit;
+/// let limit = Limit::token_bucket("100/min".parse()?).with_burst(20)?;
+/// assert_eq!(limit.to_string(), "100 per minute (token-bucket, burst 20)");
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    pub(crate) rate: Rate,
+    pub(crate) capacity: u64,
+    pub(crate) slots: u16,
+    pub(crate) algorithm: Algorithm,
+    pub(crate) refill: Refill,
+}
+
+impl Limit {
+    /// The largest count or burst, and so the largest cost that can pass.
+    pub const MAX_COUNT: u64 = 1_000_000_000_000;
+
+    /// `rate`, enforced by `algorithm` with its default options.
+    pub const fn new(algorithm: Algorithm, rate: Rate) -> Self {
+        Self {
+            rate,
+            capacity: rate.count,
+            slots: DEFAULT_SLOTS,
+            algorithm,
+            refill: Refill::Continuous,
+        }
+    }
+
+    /// See [`Algorithm::FixedWindow`].
+    pub const fn fixed_window(rate: Rate) -> Self {
+        Self::new(Algorithm::FixedWindow, rate)
+    }
+
+    /// See [`Algorithm::SlidingLog`].
+    pub const fn sliding_log(rate: Rate) -> Self {
+        Self::new(Algorithm::SlidingLog, rate)
+    }
+
+    /// See [`Algorithm::SlidingCounter`].
+    pub const fn sliding_counter(rate: Rate) -> Self {
+        Self::new(Algorithm::SlidingCounter, rate)
+    }
+
+    /// See [`Algorithm::TokenBucket`].
+    pub const fn token_bucket(rate: Rate) -> Self {
+        Self::new(Algorithm::TokenBucket, rate)
+    }
+
+    /// See [`Algorithm::LeakyBucket`].
+    pub const fn leaky_bucket(rate: Rate) -> Self {
+        Self::new(Algorithm::LeakyBucket, rate)
+    }
+
+    /// Sets the size of either bucket, which is otherwise the rate's count.
+    pub fn with_burst(self, burst: u64) -> Result<Self, Error> {
+        self.takes("burst", &[Algorithm::TokenBucket, Algorithm::LeakyBucket])?;
+        let Rate { count, period } = self.rate;
+        if count == 0 {
+            return Err(Error::invalid(
+                "a limit of 0 rejects everything and takes no burst",
+            ));
+        }
+        if !(1..=Self::MAX_COUNT).contains(&burst) {
+            return Err(Error::invalid(format!(
+                "burst must be from 1 to {}",
+                Self::MAX_COUNT
+            )));
+        }
+        if u128::from(burst) * u128::from(period) > u128::from(count) * u128::from(MAX_WAIT) {
+            return Err(Error::invalid(format!(
+                "a burst of {burst} would take over 100 years to drain at {}",
+                self.rate
+            )));
+        }
+        Self {
+            capacity: burst,
+            ..self
+        }
+        .holding_one_refill()
+    }
+
+    /// Sets how many slots a sliding counter divides its period into: 1 to 10,000, 60 by default.
+    /// More slots take more memory, and hold a hit for less time beyond its period.
+    pub fn with_slots(self, slots: u32) -> Result<Self, Error> {
+        self.takes("slots", &[Algorithm::SlidingCounter])?;
+        match u16::try_from(slots) {
+            Ok(slots @ 1..=MAX_SLOTS) => Ok(Self { slots, ..self }),
+            _ => Err(Error::invalid(format!(
+                "slots must be from 1 to {MAX_SLOTS}"
+            ))),
+        }
+    }
+
+    /// Sets how a token bucket gains its tokens.
+    pub fn with_refill(self, refill: Refill) -> Result<Self, Error> {
+        self.takes("refill", &[Algorithm::TokenBucket])?;
+        Self { refill, ..self }.holding_one_refill()
+    }
+
+    fn takes(&self, option: &str, users: &[Algorithm]) -> Result<(), Error> {
+        if users.contains(&self.algorithm) {
+            return Ok(());
+        }
+        let users: Vec<_> = users.iter().map(|user| user.name()).collect();
+        Err(Error::invalid(format!(
+            "{} has no use for {option}, which is an option of {}",
+            self.algorithm,
+            users.join(" and ")
+        )))
+    }
+
+    fn holding_one_refill(self) -> Result<Self, Error> {
+        if self.refill == Refill::Interval && self.capacity < self.rate.count {
+            return Err(Error::invalid(format!(
+                "interval refill brings {0} tokens at once, so burst must be at least {0}",
+                self.rate.count
+            )));
+        }
+        Ok(self)
+    }
+
+    /// The algorithm.
+    pub const fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// The rate.
+    pub const fn rate(&self) -> Rate {
+        self.rate
+    }
+
+    /// The most that a fresh key can spend at once: the burst of a bucket, else the rate's count.
+    pub const fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    #[inline]
+    pub(crate) fn is_leaky(&self) -> bool {
+        self.algorithm == Algorithm::LeakyBucket
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}", self.rate.in_words(), self.algorithm)?;
+        if self.capacity != self.rate.count {
+            write!(f, ", burst {}", self.capacity)?;
+        }
+        if self.slots != DEFAULT_SLOTS {
+            write!(f, ", {} slots", self.slots)?;
+        }
+        if self.refill == Refill::Interval {
+            f.write_str(", interval refill")?;
+        }
+        f.write_str(")")
+    }
+}

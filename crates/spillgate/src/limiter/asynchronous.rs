@@ -1,0 +1,183 @@
+use std::slice;
+
+use super::set::Set;
+use super::wait::until_turn;
+use crate::algorithm::Op;
+use crate::store::memory::{self, Item};
+use crate::{Decision, Decisions, Error, Key, Limit, Limiter, MemoryStore, Receipt, Request};
+
+/// Enforces one limit for each key, on any [`Store`](crate::Store). It has the calls of
+/// [`Limiter`], which documents them, as futures. Clones share their usage and their limit.
+///
+/// ```
+/// # async fn run() -> Result<(), spillgate::Error> {
+/// use spillgate::{Limit, Store};
+///
+/// let store = Store::memory();
+/// let limiter = store.limiter("api", Limit::sliding_counter("100/min".parse()?));
+/// assert_eq!(limiter.check("alice").await?.remaining(), 99);
+/// # Ok(()) }
+/// # futures_lite::future::block_on(run()).unwrap();
+/// ```
+#[derive(Clone, Debug)]
+pub struct AsyncLimiter {
+    local: Limiter,
+}
+
+impl From<Limiter> for AsyncLimiter {
+    fn from(local: Limiter) -> Self {
+        Self { local }
+    }
+}
+
+impl AsyncLimiter {
+    /// See [`Limiter::name`].
+    pub fn name(&self) -> &str {
+        self.local.name()
+    }
+
+    /// See [`Limiter::limit`].
+    #[inline]
+    pub fn limit(&self) -> Limit {
+        self.local.limit()
+    }
+
+    /// See [`Limiter::set_limit`].
+    pub fn set_limit(&self, limit: Limit) {
+        self.local.set_limit(limit);
+    }
+
+    /// See [`Limiter::with_limit`].
+    #[must_use]
+    pub fn with_limit(&self, limit: Limit) -> Self {
+        self.local.with_limit(limit).into()
+    }
+
+    /// See [`Limiter::request`].
+    #[inline]
+    pub fn request(&self, key: impl Key) -> Request<'_, Self> {
+        Request::new(self, self.local.request(key).key)
+    }
+
+    /// See [`Limiter::check`].
+    pub async fn check(&self, key: impl Key) -> Result<Decision, Error> {
+        self.request(key).check().await
+    }
+
+    /// See [`Limiter::check_cost`].
+    pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, Error> {
+        self.request(key).cost(cost).check().await
+    }
+
+    /// See [`Limiter::peek`].
+    pub async fn peek(&self, key: impl Key) -> Result<Decision, Error> {
+        self.request(key).peek().await
+    }
+
+    /// See [`Limiter::charge`].
+    pub async fn charge(&self, key: impl Key, cost: u64) -> Result<Decision, Error> {
+        self.request(key)
+            .cost(cost)
+            .apply(Op::Charge { delay: 0 })
+            .await
+    }
+
+    /// See [`Limiter::refund`].
+    pub async fn refund(&self, key: impl Key, cost: u64) -> Result<u64, Error> {
+        Ok(self
+            .request(key)
+            .cost(cost)
+            .apply(Op::Refund(None))
+            .await?
+            .remaining)
+    }
+
+    /// See [`Limiter::reset`].
+    pub async fn reset(&self, key: impl Key) -> Result<bool, Error> {
+        Ok(self.request(key).apply(Op::Reset).await?.reset_after > 0)
+    }
+
+    /// See [`Limiter::wait`].
+    pub async fn wait(&self, key: impl Key) -> Result<Decision, Error> {
+        self.request(key).wait().await
+    }
+
+    /// See [`Limiter::check_all`].
+    pub async fn check_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
+        Self::decide_all(Op::Check, requests.iter().copied()).await
+    }
+
+    /// See [`Limiter::peek_all`].
+    pub async fn peek_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
+        Self::decide_all(Op::Peek, requests.iter().copied()).await
+    }
+
+    /// See [`Limiter::wait_all`].
+    pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
+        let decisions =
+            Self::decide_all(Op::Check, requests.iter().copied().map(Request::waiting)).await?;
+        hold(requests, decisions.each()).await;
+        Ok(decisions)
+    }
+
+    /// See [`Limiter::check_batch`].
+    pub async fn check_batch(requests: &[Request<'_, Self>]) -> Result<Vec<Decision>, Error> {
+        Ok(memory::check_batch(
+            requests.iter().map(Request::<Self>::filed),
+        ))
+    }
+
+    async fn decide_all<'a>(
+        op: Op,
+        requests: impl ExactSizeIterator<Item = Request<'a, Self>>,
+    ) -> Result<Decisions, Error> {
+        Ok(Set::new(requests.map(|request| request.filed()))?.decide_in_memory(op))
+    }
+}
+
+impl<'a> Request<'a, AsyncLimiter> {
+    /// Admits and charges the request, or rejects it. It does not wait out any delay.
+    pub async fn check(self) -> Result<Decision, Error> {
+        self.apply(Op::Check).await
+    }
+
+    /// Says whether the request would pass, and charges nothing.
+    pub async fn peek(self) -> Result<Decision, Error> {
+        self.apply(Op::Peek).await
+    }
+
+    /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
+    /// still counts, and returns what then remains.
+    pub async fn refund(self, receipt: Receipt) -> Result<u64, Error> {
+        Ok(self.apply(Op::Refund(Some(receipt))).await?.remaining)
+    }
+
+    /// Books the request's turn and waits for it. Dropping the future gives the booking back where
+    /// that keeps the order.
+    pub async fn wait(self) -> Result<Decision, Error> {
+        let decision = self.waiting().apply(Op::Check).await?;
+        hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
+        Ok(decision)
+    }
+
+    #[inline(always)]
+    fn filed(&self) -> (&'a MemoryStore, Item) {
+        let local = &self.limiter.local;
+        (local.store(), self.item_under(local.terms()))
+    }
+
+    async fn apply(self, op: Op) -> Result<Decision, Error> {
+        let (store, item) = self.filed();
+        Ok(store.apply(op, &item))
+    }
+}
+
+async fn hold(requests: &[Request<'_, AsyncLimiter>], decisions: &[Decision]) {
+    if let Some(first) = requests.first() {
+        let cancel = |index: usize, receipt| {
+            let (store, item) = requests[index].filed();
+            _ = store.apply(Op::Cancel(receipt), &item);
+        };
+        until_turn(first.limiter.local.store().clock(), decisions, cancel).await;
+    }
+}

@@ -1,0 +1,249 @@
+use std::fmt;
+use std::slice;
+use std::sync::Arc;
+
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::set::Set;
+use super::wait::until_turn;
+use crate::algorithm::Op;
+use crate::clock::block_on;
+use crate::store::memory::{self, Item, Terms};
+use crate::{Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt, Request};
+
+/// Enforces one limit for each key, in this process. Its calls are synchronous and cannot fail.
+/// Clones share their usage and their limit.
+///
+/// ```
+/// use spillgate::{Limit, Limiter};
+///
+/// let limiter = Limiter::new(Limit::token_bucket("2/min".parse()?));
+/// assert!(limiter.check("alice").is_allowed());
+/// assert!(limiter.check("alice").is_allowed());
+/// assert!(!limiter.check("alice").is_allowed());
+/// assert!(limiter.check("bob").is_allowed());
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Limiter(Arc<Inner>);
+
+struct Inner {
+    store: MemoryStore,
+    /// Read on every decision, with no write to shared memory.
+    terms: AtomicCell<Terms>,
+    name: Arc<str>,
+}
+
+impl Limiter {
+    /// A limiter with a [`MemoryStore`] of its own, capped at 256 MiB.
+    pub fn new(limit: Limit) -> Self {
+        MemoryStore::new().limiter("default", limit)
+    }
+
+    /// As [`Limiter::new`], on a clock that a test controls.
+    pub fn with_clock(limit: Limit, clock: &ManualClock) -> Self {
+        MemoryStore::builder()
+            .clock(clock)
+            .build()
+            .limiter("default", limit)
+    }
+
+    pub(crate) fn on(store: MemoryStore, name: Arc<str>, limit: Limit) -> Self {
+        let terms = AtomicCell::new(store.terms(&name, limit));
+        Self(Arc::new(Inner { store, terms, name }))
+    }
+
+    /// The name that it has in its store.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The limit in force.
+    #[inline]
+    pub fn limit(&self) -> Limit {
+        self.terms().limit
+    }
+
+    /// The store that it keeps usage in.
+    #[inline(always)]
+    pub fn store(&self) -> &MemoryStore {
+        &self.0.store
+    }
+
+    /// Changes the limit, for clones too. Usage is kept, unless the algorithm or period changes:
+    /// 80 used of 100, raised to 200, leaves 120.
+    pub fn set_limit(&self, limit: Limit) {
+        self.0.terms.store(self.store().terms(self.name(), limit));
+    }
+
+    /// A second limiter that holds the same usage to another limit. Make one for each plan; a key
+    /// that moves between them keeps its usage, if they have the same algorithm and period.
+    #[must_use]
+    pub fn with_limit(&self, limit: Limit) -> Self {
+        Self::on(self.store().clone(), self.0.name.clone(), limit)
+    }
+
+    /// Starts a request that can take a cost or a deadline, or join a set or a batch.
+    #[inline(always)]
+    pub fn request(&self, key: impl Key) -> Request<'_> {
+        Request::new(self, self.store().digest(&key).into())
+    }
+
+    /// Admits and charges one unit, or rejects it.
+    #[inline]
+    pub fn check(&self, key: impl Key) -> Decision {
+        self.request(key).check()
+    }
+
+    /// Admits and charges `cost` units, or rejects them all.
+    #[inline]
+    pub fn check_cost(&self, key: impl Key, cost: u64) -> Decision {
+        self.request(key).cost(cost).check()
+    }
+
+    /// Says whether one unit would pass, and charges nothing.
+    pub fn peek(&self, key: impl Key) -> Decision {
+        self.request(key).peek()
+    }
+
+    /// Charges `cost` units whatever is left, into debt if need be.
+    pub fn charge(&self, key: impl Key, cost: u64) -> Decision {
+        self.request(key).cost(cost).apply(Op::Charge { delay: 0 })
+    }
+
+    /// Gives back up to `cost` units of the key's newest usage, and returns what then remains. To
+    /// give back one particular charge, use [`Request::refund`].
+    pub fn refund(&self, key: impl Key, cost: u64) -> u64 {
+        self.request(key)
+            .cost(cost)
+            .apply(Op::Refund(None))
+            .remaining
+    }
+
+    /// Forgets the key, and says whether it had any usage.
+    pub fn reset(&self, key: impl Key) -> bool {
+        self.request(key).apply(Op::Reset).reset_after > 0
+    }
+
+    /// Waits for the key's turn, first in, first out, on any async runtime. It is rejected only if
+    /// the limit is 0. See [`Request::wait`] for costs and deadlines.
+    pub async fn wait(&self, key: impl Key) -> Decision {
+        self.request(key).wait().await
+    }
+
+    /// As [`Limiter::wait`], blocking the thread.
+    pub fn wait_blocking(&self, key: impl Key) -> Decision {
+        self.request(key).wait_blocking()
+    }
+
+    /// Charges every request or none, in one atomic step. They may be of different limiters, keys
+    /// and costs.
+    ///
+    /// ```
+    /// # use spillgate::{Limit, Limiter, Rate};
+    /// let calls = Limiter::new(Limit::sliding_counter(Rate::per_minute(60)));
+    /// let tokens = Limiter::new(Limit::token_bucket(Rate::per_minute(10_000)));
+    /// let set = Limiter::check_all(&[calls.request("alice"), tokens.request("alice").cost(20_000)])?;
+    /// assert!(!set.is_allowed());
+    /// assert_eq!(calls.peek("alice").remaining(), 60);
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there are over 64 requests, or two leaky buckets, which cannot both keep their spacing.
+    pub fn check_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
+        Ok(Set::new(requests.iter().map(Request::filed))?.decide_in_memory(Op::Check))
+    }
+
+    /// Says whether [`Limiter::check_all`] would pass, and charges nothing.
+    pub fn peek_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
+        Ok(Set::new(requests.iter().map(Request::filed))?.decide_in_memory(Op::Peek))
+    }
+
+    /// As [`Limiter::check_all`], waiting for the first time at which every limit has room.
+    pub async fn wait_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
+        let waiting = requests.iter().map(|request| request.waiting().filed());
+        let decisions = Set::new(waiting)?.decide_in_memory(Op::Check);
+        hold(requests, decisions.each()).await;
+        Ok(decisions)
+    }
+
+    /// As [`Limiter::wait_all`], blocking the thread.
+    pub fn wait_all_blocking(requests: &[Request<'_>]) -> Result<Decisions, Error> {
+        block_on(Self::wait_all(requests))
+    }
+
+    /// Checks each request by itself, in order. With many keys in the store, this is several times
+    /// faster than a call for each.
+    #[inline]
+    pub fn check_batch(requests: &[Request<'_>]) -> Vec<Decision> {
+        memory::check_batch(requests.iter().map(Request::filed))
+    }
+
+    #[inline(always)]
+    pub(super) fn terms(&self) -> Terms {
+        self.0.terms.load()
+    }
+}
+
+impl<'a> Request<'a> {
+    /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
+    #[inline(always)]
+    pub fn check(self) -> Decision {
+        let (store, item) = self.filed();
+        store.apply(Op::Check, &item)
+    }
+
+    /// Says whether the request would pass, and charges nothing.
+    pub fn peek(self) -> Decision {
+        self.apply(Op::Peek)
+    }
+
+    /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
+    /// still counts, and returns what then remains. It never credits a later window.
+    pub fn refund(self, receipt: Receipt) -> u64 {
+        self.apply(Op::Refund(Some(receipt))).remaining
+    }
+
+    /// Books the request's turn and waits for it. Later requests queue behind it, so a large cost
+    /// is not starved. It is rejected, at once, if it could never pass or would miss its deadline.
+    ///
+    /// Dropping the future gives the booking back, unless that would let a newcomer jump the queue;
+    /// then its turn goes unused.
+    pub async fn wait(self) -> Decision {
+        let decision = self.waiting().apply(Op::Check);
+        hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
+        decision
+    }
+
+    /// As [`Request::wait`], blocking the thread.
+    pub fn wait_blocking(self) -> Decision {
+        block_on(self.wait())
+    }
+
+    #[inline(always)]
+    fn filed(&self) -> (&'a MemoryStore, Item) {
+        (self.limiter.store(), self.item_under(self.limiter.terms()))
+    }
+
+    /// Compiled once, for the calls whose speed matters less than `check`'s.
+    pub(super) fn apply(self, op: Op) -> Decision {
+        let (store, item) = self.filed();
+        store.apply(op, &item)
+    }
+}
+
+async fn hold(requests: &[Request<'_>], decisions: &[Decision]) {
+    if let Some(first) = requests.first() {
+        let cancel = |index: usize, receipt| _ = requests[index].apply(Op::Cancel(receipt));
+        until_turn(first.limiter.store().clock(), decisions, cancel).await;
+    }
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Limiter").field("name", &self.name()))
+            .field("limit", &self.limit())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,118 @@
+use std::fmt;
+use std::time::Duration;
+
+use crate::Limiter;
+use crate::algorithm::{MAX_WAIT, Patience};
+use crate::rate::micros;
+use crate::store::memory::{Item, Terms};
+
+/// One key under one limiter, with a cost and how long it will wait. Run it by itself, or pass
+/// several to `check_all` or `check_batch`. It holds only a digest of the key.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use spillgate::{Limit, Limiter, Rate};
+/// let limiter = Limiter::new(Limit::token_bucket(Rate::per_second(100)));
+/// let request = limiter.request("alice").cost(5).max_wait(Duration::from_secs(2));
+/// assert!(request.wait_blocking().is_allowed());
+/// ```
+#[must_use = "a request does nothing until it is checked"]
+pub struct Request<'a, L = Limiter> {
+    pub(crate) limiter: &'a L,
+    pub(crate) key: u128,
+    pub(crate) cost: u64,
+    wait: Wait,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Wait {
+    /// A check will not wait for room, and a waiting call will wait for any time.
+    Unstated,
+    AtMost(u64),
+    /// As `AtMost`, but not for a place in a leaky bucket.
+    InQueueAtMost(u64),
+}
+
+impl<'a, L> Request<'a, L> {
+    #[inline(always)]
+    pub(super) fn new(limiter: &'a L, key: u128) -> Self {
+        Self {
+            limiter,
+            key,
+            cost: 1,
+            wait: Wait::Unstated,
+        }
+    }
+
+    /// Sets how many units the request takes, 1 by default.
+    #[inline(always)]
+    pub fn cost(self, cost: u64) -> Self {
+        Self { cost, ..self }
+    }
+
+    /// Sets the deadline: the request books the earliest turn that is at most this far ahead, or
+    /// is rejected at once, uncharged. `check` then reports the turn as a delay, and `wait` sleeps
+    /// until it.
+    #[inline]
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self {
+            wait: Wait::AtMost(micros(max_wait).min(MAX_WAIT)),
+            ..self
+        }
+    }
+
+    /// As [`max_wait`](Self::max_wait), except that a leaky bucket whose `burst` places are taken
+    /// rejects the request. This suits a server, which must shed what its queue cannot hold.
+    #[inline]
+    pub fn max_delay(self, max_delay: Duration) -> Self {
+        Self {
+            wait: Wait::InQueueAtMost(micros(max_delay).min(MAX_WAIT)),
+            ..self
+        }
+    }
+
+    /// The request as a waiting call makes it.
+    pub(super) fn waiting(self) -> Self {
+        match self.wait {
+            Wait::Unstated => Self {
+                wait: Wait::AtMost(MAX_WAIT),
+                ..self
+            },
+            _ => self,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn item_under(&self, terms: Terms) -> Item {
+        let patience = match self.wait {
+            Wait::Unstated => Patience::NONE,
+            Wait::InQueueAtMost(turn) if terms.limit.is_leaky() => Patience { room: 0, turn },
+            Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => Patience {
+                room: wait,
+                turn: wait,
+            },
+        };
+        Item {
+            cost: self.cost,
+            patience,
+            ..Item::new(terms, self.key as u64)
+        }
+    }
+}
+
+impl<L> Clone for Request<'_, L> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<L> Copy for Request<'_, L> {}
+
+impl<L: fmt::Debug> fmt::Debug for Request<'_, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Request").field("limiter", self.limiter))
+            .field("cost", &self.cost)
+            .field("wait", &self.wait)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,92 @@
+//! All-or-nothing sets, made ready for a store.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::algorithm::Op;
+use crate::decision::DecisionList;
+use crate::store::memory::{self, Item};
+use crate::{Decisions, Error, MemoryStore};
+
+const MAX_REQUESTS: usize = 64;
+
+/// Requests with one member for each distinct limit and key: two requests on the same state must
+/// fit together, not each by itself.
+pub(super) struct Set<'a> {
+    members: SmallVec<[(&'a MemoryStore, Item); 2]>,
+    /// For each request, its place in `members`.
+    places: SmallVec<[u8; 16]>,
+}
+
+impl<'a> Set<'a> {
+    pub fn new(
+        requests: impl ExactSizeIterator<Item = (&'a MemoryStore, Item)>,
+    ) -> Result<Self, Error> {
+        if requests.len() > MAX_REQUESTS {
+            return Err(Error::invalid(format!(
+                "an all-or-nothing set takes at most {MAX_REQUESTS} limits, not {}",
+                requests.len()
+            )));
+        }
+        let mut set = Self {
+            members: SmallVec::new(),
+            places: SmallVec::new(),
+        };
+        for (store, item) in requests {
+            let same = |(other_store, other): &(&MemoryStore, Item)| {
+                other.digest == item.digest && other_store.is(store)
+            };
+            let place = set
+                .members
+                .iter()
+                .position(same)
+                .unwrap_or(set.members.len());
+            match set.members.get_mut(place) {
+                Some((_, member)) => merge(member, &item),
+                None => set.members.push((store, item)),
+            }
+            set.places.push(place as u8);
+        }
+        if set
+            .members
+            .iter()
+            .filter(|(_, item)| item.terms.limit.is_leaky())
+            .count()
+            > 1
+        {
+            return Err(Error::invalid(
+                "two leaky-bucket limits on one request cannot both keep their spacing; \
+                 give one of them another algorithm",
+            ));
+        }
+        Ok(set)
+    }
+
+    pub fn decide_in_memory(&self, op: Op) -> Decisions {
+        self.answer(match &self.members[..] {
+            [(store, item)] => smallvec![store.apply(op, item)],
+            members => memory::decide_all(op, members),
+        })
+    }
+
+    /// Turns a decision for each member into one for each request.
+    fn answer(&self, decisions: DecisionList) -> Decisions {
+        if decisions.len() == self.places.len() {
+            return Decisions(decisions);
+        }
+        Decisions(
+            self.places
+                .iter()
+                .map(|place| decisions[usize::from(*place)])
+                .collect(),
+        )
+    }
+}
+
+fn merge(member: &mut Item, item: &Item) {
+    member.cost = member.cost.saturating_add(item.cost);
+    member.patience.room = member.patience.room.min(item.patience.room);
+    member.patience.turn = member.patience.turn.min(item.patience.turn);
+    if item.terms.limit.capacity < member.terms.limit.capacity {
+        member.terms = item.terms;
+    }
+}

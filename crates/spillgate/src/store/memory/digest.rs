@@ -1,0 +1,63 @@
+//! The 64-bit digest under which the memory store files a key.
+
+use std::hash::{BuildHasher, RandomState};
+
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+
+use crate::Key;
+use crate::key::sealed::Sink;
+
+/// Version 3 of rapidhash, whose output is fixed, with secrets drawn from one random seed.
+pub(super) struct Digester(RapidSecrets);
+
+impl Digester {
+    pub fn random() -> Self {
+        Self(RapidSecrets::seed(RandomState::new().hash_one(())))
+    }
+
+    #[inline(always)]
+    pub fn digest(&self, key: &impl Key) -> u64 {
+        let mut chain = Chain {
+            secrets: &self.0,
+            digest: self.0.seed,
+        };
+        key.write_to(&mut chain);
+        chain.digest
+    }
+}
+
+/// Each part is hashed by itself, with its length, and seeded by the parts before it. So
+/// `("ab", "c")` and `("a", "bc")` differ.
+struct Chain<'a> {
+    secrets: &'a RapidSecrets,
+    digest: u64,
+}
+
+impl Chain<'_> {
+    /// `kind` picks a secret, which keeps a number apart from text with the same bytes.
+    #[inline(always)]
+    fn part(&mut self, kind: usize, bytes: &[u8]) {
+        let secrets = RapidSecrets {
+            seed: self.digest ^ self.secrets.secrets[kind],
+            ..*self.secrets
+        };
+        self.digest = rapidhash_v3_nano_inline::<true, false>(bytes, &secrets);
+    }
+}
+
+impl Sink for Chain<'_> {
+    #[inline(always)]
+    fn number(&mut self, number: u64) {
+        self.part(4, &number.to_le_bytes());
+    }
+
+    #[inline(always)]
+    fn address(&mut self, address: u128) {
+        self.part(5, &address.to_le_bytes());
+    }
+
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.part(6, bytes);
+    }
+}

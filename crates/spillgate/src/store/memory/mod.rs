@@ -1,0 +1,292 @@
+//! The in-process store: shards of hash tables, each under a lock.
+
+mod block;
+mod digest;
+mod rank;
+mod record;
+mod room;
+mod shard;
+mod table;
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::task::Wake;
+
+use smallvec::SmallVec;
+
+use self::digest::Digester;
+pub(crate) use self::record::Terms;
+use self::room::Room;
+pub(crate) use self::shard::Item;
+use self::shard::{LockedShard, ShardGuard};
+use crate::algorithm::Op;
+use crate::clock::Clock;
+use crate::decision::DecisionList;
+use crate::rate::SECOND;
+use crate::{Decision, Key, Limit, Limiter, ManualClock};
+
+const DEFAULT_MAX_BYTES: usize = 256 << 20;
+const MIN_BYTES: usize = 16 << 10;
+
+/// Usage kept in this process, under one cap in bytes. Limiters made from it share the cap.
+///
+/// It starts small, grows as keys arrive, and forgets idle keys by itself. At the cap it drops
+/// expired keys, then those that have used least of their limit, sparing those just used.
+///
+/// ```
+/// # use spillgate::{Limit, MemoryStore, Rate};
+/// let store = MemoryStore::builder().max_bytes(64 << 20).build();
+/// let logins = store.limiter("login", Limit::sliding_log(Rate::per_hour(5)));
+/// assert!(logins.check("alice").is_allowed());
+/// assert_eq!(store.stats().keys, 1);
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Inner>);
+
+struct Inner {
+    /// A power of two in number.
+    shards: Box<[LockedShard]>,
+    clock: Clock,
+    digester: Digester,
+    room: Room,
+}
+
+/// Options for a [`MemoryStore`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct MemoryStoreBuilder {
+    max_bytes: usize,
+    clock: Option<ManualClock>,
+}
+
+/// What a [`MemoryStore`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Keys held, counted once for each limit; some may be idle and not yet forgotten.
+    pub keys: usize,
+    /// Memory that counts toward the cap: tables, spare slots and ledger entries.
+    pub bytes: usize,
+    /// Keys dropped at the cap while their usage still counted.
+    pub evictions: u64,
+}
+
+impl MemoryStoreBuilder {
+    /// Caps the store's memory. The default is 256 MiB, and the least is 16 KiB.
+    pub fn max_bytes(mut self, max_bytes: usize) -> Self {
+        self.max_bytes = max_bytes.max(MIN_BYTES);
+        self
+    }
+
+    /// Runs the store on a manual clock instead of the system's.
+    pub fn clock(mut self, clock: &ManualClock) -> Self {
+        self.clock = Some(clock.clone());
+        self
+    }
+
+    /// Makes the store.
+    pub fn build(self) -> MemoryStore {
+        // Enough that growing one is a short pause, but not so many that each holds too few keys
+        // to choose victims among, or is too small for huge pages.
+        let shards = (self.max_bytes >> 14)
+            .clamp(8, 64)
+            .max(self.max_bytes >> 24)
+            .min(4096);
+        let shards = 1 << shards.ilog2();
+        let store = MemoryStore(Arc::new(Inner {
+            shards: (0..shards).map(|_| LockedShard::default()).collect(),
+            clock: self.clock.map_or_else(Clock::system, Clock::Manual),
+            digester: Digester::random(),
+            room: Room::new(self.max_bytes, shards),
+        }));
+        Arc::new(Sweeper(Arc::downgrade(&store.0))).schedule(&store.0, 0);
+        store
+    }
+}
+
+impl MemoryStore {
+    /// A store on the system's clock, capped at 256 MiB.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts a store with other options.
+    pub fn builder() -> MemoryStoreBuilder {
+        MemoryStoreBuilder {
+            max_bytes: DEFAULT_MAX_BYTES,
+            clock: None,
+        }
+    }
+
+    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage.
+    pub fn limiter(&self, name: &str, limit: Limit) -> Limiter {
+        Limiter::on(self.clone(), name.into(), limit)
+    }
+
+    /// What the store holds now.
+    pub fn stats(&self) -> MemoryStats {
+        MemoryStats {
+            keys: self.0.shards.iter().map(|shard| shard.lock().len()).sum(),
+            bytes: self.0.room.used(),
+            evictions: self.0.room.evictions(),
+        }
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn terms(&self, name: &str, limit: Limit) -> Terms {
+        Terms {
+            limit,
+            identity: self.digest(&(name, limit.algorithm.name(), limit.rate.period)),
+            index: self.0.room.index_of(limit),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn digest(&self, key: &impl Key) -> u64 {
+        self.0.digester.digest(key)
+    }
+
+    #[inline(always)]
+    fn shard(&self, item: &Item) -> &LockedShard {
+        &self.0.shards[item.digest as usize & (self.0.shards.len() - 1)]
+    }
+
+    /// One operation on one key.
+    #[inline(always)]
+    pub(crate) fn apply(&self, op: Op, item: &Item) -> Decision {
+        self.apply_at(op, item, self.0.clock.now())
+    }
+
+    #[inline(always)]
+    fn apply_at(&self, op: Op, item: &Item, now: u64) -> Decision {
+        let decision = self.shard(item).lock().apply(op, item, now, &self.0.room);
+        self.0.room.relieve(&self.0.shards, now);
+        decision
+    }
+}
+
+/// Checks independent requests, in order. A group's memory is fetched all at once, before any of
+/// it is needed, and the group is decided on one reading of the clock.
+#[inline]
+pub(crate) fn check_batch<'a>(
+    requests: impl ExactSizeIterator<Item = (&'a MemoryStore, Item)>,
+) -> Vec<Decision> {
+    const GROUP: usize = 32;
+    let mut decisions = Vec::with_capacity(requests.len());
+    let mut requests =
+        requests.inspect(|(store, item)| store.shard(item).lock().prefetch(item.digest));
+    let mut group = SmallVec::<[_; GROUP]>::new();
+    loop {
+        group.clear();
+        group.extend(requests.by_ref().take(GROUP));
+        let Some((first, _)) = group.first() else {
+            return decisions;
+        };
+        let now = first.0.clock.now();
+        decisions.extend(group.iter().map(|(store, item)| {
+            let now = if store.is(first) {
+                now
+            } else {
+                store.0.clock.now()
+            };
+            store.apply_at(Op::Check, item, now)
+        }));
+    }
+}
+
+/// Checks or peeks at distinct keys, all or nothing. They may be in different stores.
+pub(crate) fn decide_all(op: Op, requests: &[(&MemoryStore, Item)]) -> DecisionList {
+    // Locking in order of address keeps overlapping sets from deadlock.
+    let address = |(store, item): &(&MemoryStore, Item)| std::ptr::from_ref(store.shard(item));
+    let mut sorted: SmallVec<[_; 4]> = requests.iter().collect();
+    sorted.sort_unstable_by_key(|request| address(request));
+    sorted.dedup_by_key(|request| address(request));
+    let mut guards: SmallVec<[ShardGuard<'_>; 4]> = sorted
+        .iter()
+        .map(|(store, item)| store.shard(item).lock())
+        .collect();
+
+    let Some((first, _)) = requests.first() else {
+        return DecisionList::new();
+    };
+    let now = first.0.clock.now();
+    let now = |store: &MemoryStore| {
+        if store.is(first) {
+            now
+        } else {
+            store.0.clock.now()
+        }
+    };
+    let mut apply_each = |op| -> DecisionList {
+        let each = requests.iter().map(|request @ (store, item)| {
+            let guard = sorted.partition_point(|other| address(other) < address(request));
+            guards[guard].apply(op, item, now(store), &store.0.room)
+        });
+        each.collect()
+    };
+    let mut decisions = apply_each(Op::Peek);
+    if op == Op::Check && decisions.iter().all(Decision::is_allowed) {
+        let delay = decisions
+            .iter()
+            .map(|decision| decision.delay)
+            .max()
+            .unwrap_or(0);
+        decisions = apply_each(Op::Charge { delay });
+    }
+
+    drop(guards);
+    for (store, _) in requests {
+        store.0.room.relieve(&store.0.shards, now(store));
+    }
+    decisions
+}
+
+/// Forgets idle keys from time to time, for as long as the store lives.
+struct Sweeper(Weak<Inner>);
+
+impl Sweeper {
+    /// The more keys, the rarer, so that sweeping takes under 1% of a core.
+    fn schedule(self: Arc<Self>, store: &Inner, keys: u64) {
+        let pause = match store.clock {
+            Clock::System(_) => SECOND.max(keys * 2),
+            // A manual clock may run through days in a second, and sweeps on the caller's thread.
+            Clock::Manual(_) => (60 * SECOND).max(keys * 10_000),
+        };
+        store.clock.schedule(pause, self.into());
+    }
+}
+
+impl Wake for Sweeper {
+    fn wake(self: Arc<Self>) {
+        let Some(store) = self.0.upgrade() else {
+            return;
+        };
+        let now = store.clock.now();
+        let mut keys = 0;
+        for shard in &store.shards {
+            let mut shard = shard.lock();
+            store.room.sweep(&mut shard, now);
+            keys += shard.len() as u64;
+        }
+        self.schedule(&store, keys);
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MemoryStore").field(&self.stats()).finish()
+    }
+}

@@ -1,0 +1,239 @@
+//! Keeping the store within its cap: growing tables, dropping idle keys, evicting live ones.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+
+use super::rank::{Cut, Judge};
+use super::record::{Full, MAX_CATALOGUED, Record, State};
+use super::shard::{LockedShard, Shard};
+use super::table::Table;
+use crate::Limit;
+
+/// A shard's epoch advances this often while as many new keys arrive as it holds.
+pub(super) const EPOCHS_PER_TURNOVER: usize = 32;
+
+/// A table smaller than this is kept half empty: it costs little, and lookups are quicker.
+const SMALL_TABLE: usize = 4096;
+
+/// The store's budget of bytes.
+pub(super) struct Room {
+    /// Less than the cap, by enough for a table and its successor to exist side by side.
+    budget: usize,
+    /// The budget of one shard, if all were equal.
+    share: usize,
+    /// Kept apart from `used`, which changes far more often, since every decision reads it.
+    over_budget: AtomicBool,
+    used: crossbeam_utils::CachePadded<AtomicUsize>,
+    evictions: AtomicU64,
+    catalogue: RwLock<Catalogue>,
+}
+
+/// The limits that brief records name by index.
+#[derive(Default)]
+struct Catalogue {
+    limits: Vec<Limit>,
+    indices: HashMap<Limit, u16>,
+}
+
+impl Room {
+    pub fn new(max_bytes: usize, shards: usize) -> Self {
+        let budget = max_bytes - max_bytes / shards * 2;
+        Self {
+            budget,
+            share: budget / shards,
+            over_budget: AtomicBool::new(false),
+            used: AtomicUsize::new(shards * size_of::<LockedShard>()).into(),
+            evictions: AtomicU64::new(0),
+            catalogue: RwLock::default(),
+        }
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.evictions.load(Relaxed)
+    }
+
+    pub fn index_of(&self, limit: Limit) -> u16 {
+        if let Some(index) = self.catalogue().indices.get(&limit) {
+            return *index;
+        }
+        let mut catalogue = self
+            .catalogue
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        let Catalogue { limits, indices } = &mut *catalogue;
+        if limits.len() == MAX_CATALOGUED {
+            return MAX_CATALOGUED as u16;
+        }
+        *indices.entry(limit).or_insert_with(|| {
+            limits.push(limit);
+            limits.len() as u16 - 1
+        })
+    }
+
+    fn catalogue(&self) -> RwLockReadGuard<'_, Catalogue> {
+        self.catalogue
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that something of `before` bytes now takes `after`.
+    pub fn account(&self, before: usize, after: usize) {
+        if before != after {
+            let change = after.wrapping_sub(before);
+            if self.used.fetch_add(change, Relaxed).wrapping_add(change) > self.budget {
+                self.over_budget.store(true, Relaxed);
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub fn ledger_resized(&self, record: &mut Full, before: usize) {
+        // One key must not push out all the others, and evicting it would forgive it.
+        if let State::Ledger(ledger) = &mut record.state
+            && ledger.heap_bytes() > self.budget / 4
+        {
+            ledger.halve();
+        }
+        self.account(before, record.heap_bytes());
+    }
+
+    /// Makes room for one more record in one of the shard's tables.
+    #[inline(always)]
+    pub fn make<T: Record>(
+        &self,
+        shard: &mut Shard,
+        table: fn(&mut Shard) -> &mut Table<T>,
+        now: u64,
+    ) {
+        if !table(shard).has_room_for(1) {
+            self.grow_or_evict(shard, table, now);
+        }
+    }
+
+    #[cold]
+    fn grow_or_evict<T: Record>(
+        &self,
+        shard: &mut Shard,
+        table: fn(&mut Shard) -> &mut Table<T>,
+        now: u64,
+    ) {
+        let needed = table(shard).len() + 1;
+        let (bytes, roomy) = (table(shard).bytes(), roomy_capacity::<T>(needed));
+        // A table well short of its share grows even so, and `relieve` finds the bytes elsewhere.
+        let may_grow = bytes < self.share / 2
+            || self.used() + Table::<T>::bytes_for(roomy) - bytes <= self.budget;
+        if may_grow {
+            self.drop_keys(shard, now, Cut::EXPIRED);
+            let table = table(shard);
+            if !table.has_room_for(needed / 8 + 1) {
+                self.resize(table, roomy);
+            }
+        }
+        while !table(shard).has_room_for(1) {
+            let cut = self.judge(shard, now, |judge| judge.cut(shard, 2048));
+            self.drop_keys(shard, now, cut);
+        }
+    }
+
+    /// Evicts until the store is within its budget. Call it with no shard locked.
+    #[inline(always)]
+    pub fn relieve(&self, shards: &[LockedShard], now: u64) {
+        if self.over_budget.load(Relaxed) {
+            self.evict_to_budget(shards, now);
+        }
+    }
+
+    #[cold]
+    fn evict_to_budget(&self, shards: &[LockedShard], now: u64) {
+        self.over_budget.store(false, Relaxed);
+        while self.used() > self.budget {
+            // The shard whose cheapest keys are cheapest, so that a blocked client who is alone in
+            // its shard is not the one to go.
+            let cheapest = shards.iter().min_by_key(|shard| {
+                let shard = shard.lock();
+                self.judge(&shard, now, |judge| judge.cut(&shard, 32))
+            });
+            let Some(mut shard) = cheapest.map(LockedShard::lock) else {
+                return;
+            };
+            if shard.len() == 0 {
+                drop(shard);
+                return shards
+                    .iter()
+                    .for_each(|shard| self.tighten(&mut shard.lock()));
+            }
+            let cut = self.judge(&shard, now, |judge| judge.cut(&shard, 2048));
+            self.drop_keys(&mut shard, now, cut);
+            self.tighten(&mut shard);
+        }
+    }
+
+    /// Forgets idle keys, and gives back the memory that they took.
+    pub fn sweep(&self, shard: &mut Shard, now: u64) {
+        if shard.brief.capacity() + shard.full.capacity() > 0 {
+            self.drop_keys(shard, now, Cut::EXPIRED);
+            self.shrink_if_sparse(&mut shard.brief);
+            self.shrink_if_sparse(&mut shard.full);
+        }
+    }
+
+    fn judge<R>(&self, shard: &Shard, now: u64, ask: impl FnOnce(Judge<'_>) -> R) -> R {
+        ask(Judge::new(&self.catalogue().limits, shard.epoch, now))
+    }
+
+    fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Cut) {
+        let catalogue = self.catalogue();
+        let judge = Judge::new(&catalogue.limits, shard.epoch, now);
+        self.drop_from(&mut shard.brief, &judge, cut);
+        self.drop_from(&mut shard.full, &judge, cut);
+    }
+
+    fn drop_from<T: Record>(&self, table: &mut Table<T>, judge: &Judge<'_>, cut: Cut) {
+        let (mut freed, mut evicted) = (0, 0);
+        table.retain(|record| {
+            let (keep, live) = judge.spares(record, cut);
+            freed += record.heap_bytes();
+            if keep {
+                record.release_spare_memory();
+                freed -= record.heap_bytes();
+            }
+            evicted += u64::from(live && !keep);
+            keep
+        });
+        self.account(freed, 0);
+        self.evictions.fetch_add(evicted, Relaxed);
+    }
+
+    fn shrink_if_sparse<T: Record>(&self, table: &mut Table<T>) {
+        let roomy = roomy_capacity::<T>(table.len());
+        if roomy * 2 < table.capacity() {
+            self.resize(table, roomy);
+        }
+    }
+
+    fn tighten(&self, shard: &mut Shard) {
+        fn tighten<T: Record>(room: &Room, table: &mut Table<T>) {
+            let tight = Table::<T>::capacity_for(table.len(), 76);
+            if tight < table.capacity() {
+                room.resize(table, tight);
+            }
+        }
+        tighten(self, &mut shard.brief);
+        tighten(self, &mut shard.full);
+    }
+
+    fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize) {
+        let before = table.bytes();
+        table.resize(capacity);
+        self.account(before, table.bytes());
+    }
+}
+
+fn roomy_capacity<T: Record>(len: usize) -> usize {
+    Table::<T>::capacity_for(len, if len < SMALL_TABLE { 45 } else { 60 })
+}
