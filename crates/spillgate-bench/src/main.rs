@@ -1,0 +1,28 @@
+//! Spillgate's benchmarks. Each suite runs its peers in the same run and prints Markdown.
+//!
+//! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
+
+mod library;
+
+use anyhow::{Result, bail};
+
+type Suite = fn(&[String]) -> Result<()>;
+
+const SUITES: &[(&str, Suite)] = &[("library", library::speed)];
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let Some((wanted, rest)) = arguments.split_first() else {
+        return SUITES.iter().try_for_each(|(name, suite)| {
+            println!("\n## {name}\n");
+            suite(&[])
+        });
+    };
+    match SUITES.iter().find(|(name, _)| name == wanted) {
+        Some((_, suite)) => suite(rest),
+        None => {
+            let names: Vec<_> = SUITES.iter().map(|(name, _)| *name).collect();
+            bail!("no suite {wanted:?}; choose from {}", names.join(", "))
+        }
+    }
+}
