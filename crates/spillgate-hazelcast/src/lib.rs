@@ -15,7 +15,8 @@
 //! call that failed.
 //!
 //! There is no batch call. The protocol's `ExecuteOnKeys` answers before backups have the change,
-//! whatever the map's settings, so concurrent calls are pipelined and share writes instead.
+//! whatever the map's settings, and costs members more per key than pipelined calls do. Most of a
+//! call's cost is fixed, so to batch, put several requests in the bytes of one call.
 
 mod client;
 mod cluster;
