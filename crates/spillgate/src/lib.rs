@@ -27,9 +27,13 @@ mod algorithm;
 mod clock;
 mod decision;
 mod error;
+#[cfg(feature = "policy")]
+pub mod http;
 mod key;
 mod limit;
 mod limiter;
+#[cfg(feature = "policy")]
+pub mod policy;
 mod rate;
 mod store;
 

@@ -1,0 +1,44 @@
+//! A rejection as a gRPC status.
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
+use http::{Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::http::Rejection;
+
+/// The content type to answer with, if the request is a gRPC or gRPC-Web call.
+pub(super) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
+    let content_type = request.get(CONTENT_TYPE)?;
+    let is_grpc = content_type.as_bytes().starts_with(b"application/grpc");
+    is_grpc.then(|| content_type.clone())
+}
+
+/// A "trailers-only" response: HTTP 200, with the status in its headers and no body.
+pub(super) fn response(rejection: &Rejection, content_type: HeaderValue) -> Response<Bytes> {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    const INVALID_ARGUMENT: u16 = 3;
+    const RESOURCE_EXHAUSTED: u16 = 8;
+    const INTERNAL: u16 = 13;
+    const UNAVAILABLE: u16 = 14;
+
+    let code = match rejection.status() {
+        StatusCode::TOO_MANY_REQUESTS => RESOURCE_EXHAUSTED,
+        StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
+        StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
+        _ => INTERNAL,
+    };
+    let message = utf8_percent_encode(rejection.detail(), ESCAPED).to_string();
+    // A negative pushback tells a client with a retry policy not to retry.
+    let pushback = rejection
+        .retry_after()
+        .map_or(-1, |wait| wait.as_micros().div_ceil(1000) as i64);
+
+    let mut response = Response::new(Bytes::new());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, content_type);
+    headers.insert("grpc-status", code.into());
+    headers.insert("grpc-message", message.try_into().expect("it was escaped"));
+    headers.insert("grpc-retry-pushback-ms", pushback.into());
+    response
+}

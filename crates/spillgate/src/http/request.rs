@@ -1,0 +1,204 @@
+//! The view of a request that a policy reads.
+
+use std::net::IpAddr;
+
+use http::header::{HOST, HeaderMap, HeaderName, HeaderValue};
+use http::{Method, Uri};
+
+use crate::Error;
+
+static FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
+static FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
+static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+
+/// The parts of an HTTP request that a policy reads, borrowed just as they arrived.
+#[derive(Clone, Copy)]
+pub struct HttpRequest<'a> {
+    pub(crate) method: &'a [u8],
+    pub(crate) path: &'a [u8],
+    pub(crate) query: &'a [u8],
+    /// The host named by the target or by a proxy, as opposed to the `Host` header.
+    pub(crate) authority: &'a [u8],
+    pub(crate) headers: Option<&'a HeaderMap>,
+    pub(crate) peer: Option<IpAddr>,
+    /// Whether the peer is a proxy that describes someone else's request.
+    pub(crate) is_described: bool,
+    pub(crate) custom_key: CustomKey<'a>,
+    pub(crate) custom_plan: Option<&'a str>,
+}
+
+/// What the embedding program says the key is, for rules that name none.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "tower"), expect(dead_code))]
+pub(crate) enum CustomKey<'a> {
+    NotUsed,
+    Missing,
+    Found(&'a str),
+}
+
+impl<'a> HttpRequest<'a> {
+    /// A request from its method and its target: `/path?query`, or an absolute URL.
+    #[inline]
+    pub fn new(method: &'a [u8], target: &'a [u8]) -> Self {
+        let (authority, rest) = split_authority(target);
+        let (path, query) = match rest.iter().position(|b| matches!(b, b'?' | b'#')) {
+            Some(at) if rest[at] == b'?' => (&rest[..at], before(b'#', &rest[at + 1..])),
+            Some(at) => (&rest[..at], &[][..]),
+            None => (rest, &[][..]),
+        };
+        Self::of(method, authority, path, query)
+    }
+
+    /// A view of `request`, which came over a connection from `peer`.
+    #[inline]
+    pub fn from_http<B>(request: &'a http::Request<B>, peer: Option<IpAddr>) -> Self {
+        Self::of_head(request.method(), request.uri(), request.headers(), peer)
+    }
+
+    /// A view of the head of a request, which came over a connection from `peer`.
+    #[inline]
+    pub fn from_parts(parts: &'a http::request::Parts, peer: Option<IpAddr>) -> Self {
+        Self::of_head(&parts.method, &parts.uri, &parts.headers, peer)
+    }
+
+    /// The request that the proxy at `peer` describes in `X-Forwarded-Method`, `-Uri`, `-Host` and
+    /// `-For`.
+    ///
+    /// The last address in `X-Forwarded-For` is believed, whoever `peer` is. If a rule needs a part
+    /// that the proxy left out, the request is refused.
+    ///
+    /// # Errors
+    ///
+    /// If one of the first three headers has two different values.
+    pub fn forwarded(headers: &'a HeaderMap, peer: IpAddr) -> Result<Self, Error> {
+        let read = |name: &HeaderName| {
+            let mut values = headers.get_all(name).iter();
+            let first = values.next();
+            if values.any(|value| Some(value) != first) {
+                return Err(Error::invalid(format!(
+                    "the header {name} has two different values: the proxy must replace the client's"
+                )));
+            }
+            Ok(first.map_or(&[][..], HeaderValue::as_bytes))
+        };
+        let mut request = Self::new(read(&FORWARDED_METHOD)?, read(&FORWARDED_URI)?);
+        if let host @ [_, ..] = read(&FORWARDED_HOST)? {
+            request.authority = host;
+        }
+        request.is_described = true;
+        Ok(request.headers(headers).peer(peer))
+    }
+
+    /// Sets the host that the request was sent to.
+    #[must_use]
+    pub fn host(mut self, host: &'a [u8]) -> Self {
+        self.authority = host;
+        self
+    }
+
+    /// Sets the address at the other end of the connection.
+    #[must_use]
+    pub fn peer(mut self, peer: IpAddr) -> Self {
+        self.peer = Some(peer);
+        self
+    }
+
+    /// Sets the request's headers.
+    #[must_use]
+    pub fn headers(mut self, headers: &'a HeaderMap) -> Self {
+        self.headers = Some(headers);
+        self
+    }
+
+    #[inline]
+    fn of_head(
+        method: &'a Method,
+        uri: &'a Uri,
+        headers: &'a HeaderMap,
+        peer: Option<IpAddr>,
+    ) -> Self {
+        let authority = uri.authority().map_or("", |authority| authority.as_str());
+        Self {
+            headers: Some(headers),
+            peer,
+            ..Self::of(
+                method.as_str().as_bytes(),
+                authority.as_bytes(),
+                uri.path().as_bytes(),
+                uri.query().unwrap_or("").as_bytes(),
+            )
+        }
+    }
+
+    #[inline]
+    fn of(method: &'a [u8], authority: &'a [u8], path: &'a [u8], query: &'a [u8]) -> Self {
+        Self {
+            method,
+            path,
+            query,
+            authority,
+            headers: None,
+            peer: None,
+            is_described: false,
+            custom_key: CustomKey::NotUsed,
+            custom_plan: None,
+        }
+    }
+
+    /// The value on each line of the header `name`.
+    #[inline]
+    pub(crate) fn header(
+        &self,
+        name: &HeaderName,
+    ) -> impl DoubleEndedIterator<Item = &'a [u8]> + use<'a> {
+        let lines = self.headers.map(|headers| headers.get_all(name));
+        lines
+            .into_iter()
+            .flatten()
+            .map(|value| value.as_bytes().trim_ascii())
+    }
+
+    /// Every host that the request names, without ports. Services disagree on which one counts when
+    /// the target and the `Host` header differ, so rules meet them all.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        // In a proxy's description, `Host` names this server.
+        let is_described = self.is_described;
+        let from_header = self.header(&HOST).filter(move |_| !is_described);
+        std::iter::once(self.authority)
+            .chain(from_header)
+            .flat_map(|list| list.split(|&b| b == b','))
+            .map(bare_host)
+            .filter(|host| !host.is_empty())
+    }
+}
+
+/// `authority` without its user, port and final dot.
+pub(crate) fn bare_host(authority: &[u8]) -> &[u8] {
+    let host = authority.rsplit(|&b| b == b'@').next().unwrap_or(authority);
+    let mut host = match host.trim_ascii() {
+        [b'[', ipv6 @ ..] => before(b']', ipv6),
+        host => before(b':', host),
+    };
+    while let [rest @ .., b'.'] = host {
+        host = rest;
+    }
+    host
+}
+
+/// Splits `scheme://authority/rest`. Any other target is all rest.
+#[inline]
+fn split_authority(target: &[u8]) -> (&[u8], &[u8]) {
+    let scheme = target.iter().take_while(|b| b.is_ascii_alphabetic());
+    let Some(rest) = target[scheme.count()..].strip_prefix(b"://") else {
+        return (&[], target);
+    };
+    match rest.iter().position(|b| matches!(b, b'/' | b'?' | b'#')) {
+        Some(end) => rest.split_at(end),
+        None => (rest, b"/"),
+    }
+}
+
+/// `text` up to the first `stop`, or all of it.
+pub(crate) fn before(stop: u8, text: &[u8]) -> &[u8] {
+    text.split(|&b| b == stop).next().unwrap_or(text)
+}

@@ -1,0 +1,145 @@
+//! Decisions asked for by rule name and key, with no HTTP request to match.
+
+use super::enforcer::{Charges, requests};
+use super::key::KeyText;
+use super::rule::Tier;
+use super::words::{quoted, suggest};
+use super::{Enforcer, Match, Mode, Rule, Verdict};
+use crate::{AsyncLimiter, Decision, Error, Limit};
+
+/// A charge against a rule that the caller names. The rule's `match` plays no part.
+///
+/// The key is the one that a request would have: `["alice"]` shares its usage with requests whose
+/// header is `alice`, and an IPv6 address is grouped as a client's is.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a, K = &'a str> {
+    /// The rule's name.
+    pub rule: &'a str,
+    /// The parts of the key. A `global` rule ignores them.
+    pub key: &'a [K],
+    /// `None` is the rule's own cost.
+    pub cost: Option<u64>,
+    /// One of the rule's plans. An override for the key comes first.
+    pub plan: Option<&'a str>,
+}
+
+impl<'a, K> Call<'a, K> {
+    /// A call at the rule's own cost, with no plan.
+    pub fn new(rule: &'a str, key: &'a [K]) -> Self {
+        Self {
+            rule,
+            key,
+            cost: None,
+            plan: None,
+        }
+    }
+}
+
+impl Enforcer {
+    /// Decides `calls` as one: all are charged, or none.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. Also, with nothing charged, on an unknown rule or plan, an empty key, a
+    /// cost above [`Limit::MAX_COUNT`], two leaky buckets, or over 64 limits.
+    pub async fn decide<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+        mode: Mode,
+    ) -> Result<Verdict<'_>, Error> {
+        let (mut verdict, mut charges) = (Verdict::new(self), Charges::default());
+        for call in calls {
+            self.add(&self.resolve(call)?, mode, &mut verdict, &mut charges);
+        }
+        self.settle(&charges, mode, &mut verdict).await?;
+        Ok(verdict)
+    }
+
+    /// Decides each of `calls` by itself, in order, as [`Mode::Check`] does. `None` answers a call
+    /// that nothing limits: an exempt key, or a shadow rule.
+    ///
+    /// # Errors
+    ///
+    /// As [`decide`](Self::decide). One bad call fails the batch before any is charged.
+    pub async fn decide_batch<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+    ) -> Result<Vec<Option<Decision>>, Error> {
+        // Most calls ask one thing of the store, and each run of those goes to it together. The
+        // others are decided singly, at their place in the order.
+        let mut simple = Vec::with_capacity(calls.len());
+        let mut others = Vec::new();
+        for (position, call) in calls.iter().enumerate() {
+            let met = self
+                .resolve(call)
+                .map_err(|cause| Error::invalid(format!("call {}: {cause}", position + 1)))?;
+            match met.tier {
+                Tier::Limited(tier) if met.limits().len() == 1 && !met.rule.is_shadow => {
+                    let tier = &self.rules[met.index].tiers[tier];
+                    simple.extend(requests(tier, &met, Mode::Check));
+                }
+                _ => others.push(position),
+            }
+        }
+        let mut answers = Vec::with_capacity(calls.len());
+        let mut simple = &simple[..];
+        for position in others.into_iter().chain([calls.len()]) {
+            let run;
+            (run, simple) = simple.split_at(position - answers.len());
+            if !run.is_empty() {
+                answers.extend(AsyncLimiter::check_batch(run).await?.into_iter().map(Some));
+            }
+            if let Some(call) = calls.get(position..=position) {
+                answers.push(self.decide(call, Mode::Check).await?.decision());
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Forgets the key's usage under every limit and plan of the rule, and says whether it had any.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or on an unknown rule or an empty key.
+    pub async fn reset<K: AsRef<str>>(&self, call: &Call<'_, K>) -> Result<bool, Error> {
+        let met = self.resolve(call)?;
+        let mut had_usage = false;
+        for usage in &self.rules[met.index].usages {
+            had_usage |= usage.reset(&met.key).await?;
+        }
+        Ok(had_usage)
+    }
+
+    #[inline]
+    fn resolve<'a, K: AsRef<str>>(&'a self, call: &Call<'a, K>) -> Result<Match<'a>, Error> {
+        let policy = &self.policy;
+        let Some(&index) = policy.position_by_name.get(call.rule) else {
+            let names = policy.rules.iter().map(Rule::name);
+            return Err(unknown("rule", call.rule, names));
+        };
+        let rule = &policy.rules[index];
+        let plan = match call.plan.map(|name| (name, rule.plans.get(name))) {
+            Some((name, None)) => return Err(unknown("plan", name, rule.plan_names())),
+            plan => plan.and_then(|(_, tier)| tier.copied()),
+        };
+        let is_blank = call.key.is_empty() || call.key.iter().any(|part| part.as_ref().is_empty());
+        if is_blank && !rule.key.is_empty() {
+            return Err(Error::invalid("the key, or a part of it, is empty"));
+        }
+        let mut met = Match::new(index, rule);
+        met.cost = call.cost.unwrap_or(met.cost);
+        if met.cost > Limit::MAX_COUNT {
+            let most = Limit::MAX_COUNT;
+            return Err(Error::invalid(format!("a cost is at most {most}")));
+        }
+        met.key = KeyText::given(&rule.key, call.key, policy.ipv6_prefix());
+        met.tier = rule.tier_for(&met.key, plan);
+        Ok(met)
+    }
+}
+
+#[cold]
+fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+    let help = suggest(name, known);
+    Error::invalid(format!("unknown {what} {}: {help}", quoted(name)))
+}

@@ -1,0 +1,184 @@
+//! What a request must be for a rule to apply.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use http::HeaderName;
+
+use super::path::Pattern;
+use super::words::list;
+use crate::Error;
+use crate::http::HttpRequest;
+use crate::http::network::NetworkSet;
+
+/// A rule's `match`. Every kind that is given must hold, and within a kind any one value will do.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Conditions {
+    /// In upper case.
+    pub(super) methods: Vec<String>,
+    pub(super) hosts: Vec<Host>,
+    pub(super) paths: Vec<Pattern>,
+    /// Every one must hold.
+    pub(super) headers: Vec<(HeaderName, HeaderTest)>,
+    pub(super) networks: NetworkSet,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum HeaderTest {
+    Present,
+    Absent,
+    OneOf(Vec<String>),
+}
+
+/// A host name in lower case.
+#[derive(Clone, Debug)]
+pub(super) enum Host {
+    Exact(String),
+    /// `*.example.com`, kept as `.example.com`.
+    Below(String),
+}
+
+impl Conditions {
+    pub(super) fn is_empty(&self) -> bool {
+        self.methods.is_empty()
+            && self.hosts.is_empty()
+            && self.paths.is_empty()
+            && self.headers.is_empty()
+            && self.networks.list().is_empty()
+    }
+
+    /// Tests everything but the host and the path, which the index settles.
+    #[inline]
+    pub(super) fn admit_rest(&self, request: &HttpRequest<'_>, client: Option<IpAddr>) -> bool {
+        let is_method = |method: &String| method_covers(method, request.method);
+        any_or_none(&self.methods, is_method)
+            && self.headers.iter().all(|(name, test)| {
+                let mut lines = request.header(name);
+                match test {
+                    HeaderTest::Present => lines.any(|line| !line.is_empty()),
+                    HeaderTest::Absent => lines.all(<[u8]>::is_empty),
+                    HeaderTest::OneOf(values) => {
+                        lines.any(|line| values.iter().any(|value| value.as_bytes() == line))
+                    }
+                }
+            })
+            && (self.networks.list().is_empty()
+                || client.is_some_and(|client| self.networks.contains(client)))
+    }
+
+    /// Whether an ordinary request can meet both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        fn meet<T>(ours: &[T], theirs: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
+            any_or_none(ours, |a| any_or_none(theirs, |b| overlap(a, b)))
+        }
+        let same_method = |a: &String, b: &String| {
+            method_covers(a, b.as_bytes()) || method_covers(b, a.as_bytes())
+        };
+        meet(&self.methods, &other.methods, same_method)
+            && meet(&self.hosts, &other.hosts, Host::overlaps)
+            && meet(&self.paths, &other.paths, Pattern::overlaps)
+            && meet(self.networks.list(), other.networks.list(), |a, b| {
+                a.overlaps(b)
+            })
+            && self.headers.iter().all(|(name, ours)| {
+                let mut same_name = other.headers.iter().filter(|(theirs, _)| theirs == name);
+                same_name.all(|(_, theirs)| ours.overlaps(theirs))
+            })
+    }
+}
+
+#[inline]
+fn any_or_none<T>(values: &[T], test: impl FnMut(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(test)
+}
+
+/// Most services answer HEAD by running their GET handler.
+#[inline]
+fn method_covers(rule: &str, sent: &[u8]) -> bool {
+    sent.eq_ignore_ascii_case(rule.as_bytes())
+        || (rule == "GET" && sent.eq_ignore_ascii_case(b"HEAD"))
+}
+
+impl HeaderTest {
+    fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::OneOf(ours), Self::OneOf(theirs)) => ours.iter().any(|v| theirs.contains(v)),
+            _ => matches!(self, Self::Absent) == matches!(other, Self::Absent),
+        }
+    }
+}
+
+impl Host {
+    /// The longest name that DNS allows.
+    pub(super) const MAX_LEN: usize = 253;
+
+    fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Exact(a), Self::Exact(b)) => a == b,
+            (Self::Exact(name), Self::Below(end)) | (Self::Below(end), Self::Exact(name)) => {
+                name.ends_with(end)
+            }
+            (Self::Below(a), Self::Below(b)) => a.ends_with(b) || b.ends_with(a),
+        }
+    }
+}
+
+impl FromStr for Host {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let lower = text.trim_end_matches('.').to_ascii_lowercase();
+        if let Ok(address) = lower.trim_matches(['[', ']']).parse::<IpAddr>() {
+            return Ok(Self::Exact(address.to_string()));
+        }
+        let name = lower.strip_prefix("*.").unwrap_or(&lower);
+        let is_allowed = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_');
+        let is_label = |label: &str| !label.is_empty() && label.bytes().all(is_allowed);
+        if name.len() > Self::MAX_LEN || !name.split('.').all(is_label) {
+            return Err(Error::invalid(format!(
+                "{text:?} is not a host name: write api.example.com or *.example.com, in ASCII, with no scheme, port or path"
+            )));
+        }
+        Ok(match lower.strip_prefix('*') {
+            Some(end) => Self::Below(end.to_owned()),
+            None => Self::Exact(lower),
+        })
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(name) => f.write_str(name),
+            Self::Below(end) => write!(f, "*{end}"),
+        }
+    }
+}
+
+impl fmt::Display for Conditions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_empty() {
+            return f.write_str("every request");
+        }
+        if !self.methods.is_empty() {
+            write!(f, "{} ", list(&self.methods, " or "))?;
+        }
+        f.write_str("requests")?;
+        if !self.paths.is_empty() {
+            write!(f, " for {}", list(&self.paths, " or "))?;
+        }
+        if !self.hosts.is_empty() {
+            write!(f, " to {}", list(&self.hosts, " or "))?;
+        }
+        if !self.networks.list().is_empty() {
+            write!(f, " from {}", list(self.networks.list(), " or "))?;
+        }
+        // The values are left out: these words go to logs, and a value may be a secret.
+        self.headers.iter().try_for_each(|(name, test)| match test {
+            HeaderTest::Present => write!(f, " with header {name}"),
+            HeaderTest::Absent => write!(f, " without header {name}"),
+            HeaderTest::OneOf(_) => write!(f, " with a listed value of header {name}"),
+        })
+    }
+}

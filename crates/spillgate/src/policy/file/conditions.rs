@@ -1,0 +1,70 @@
+//! Reading a rule's `match`.
+
+use http::HeaderName;
+
+use super::node::{Node, Parsed, Value};
+use crate::policy::conditions::{Conditions, HeaderTest};
+use crate::policy::key::header_name;
+use crate::policy::path::Pattern;
+use crate::policy::words::{closest, quoted};
+
+pub(super) const FIELDS: [&str; 6] = ["method", "host", "path", "path_prefix", "header", "network"];
+
+pub(super) fn read(table: &Node) -> Parsed<Conditions> {
+    table.expect_fields(&FIELDS, |name| match name {
+        "ip" | "client" | "cidr" | "source" => Some("did you mean `network`?"),
+        "limit" | "key" | "algorithm" => Some("it belongs to the rule, above [rule.match]"),
+        _ => None,
+    })?;
+    // An empty list would quietly widen the rule to every request.
+    for field in table.fields()? {
+        field.some_items()?;
+    }
+    let mut paths: Vec<Pattern> = table.parse_all("path")?;
+    let prefixes: Vec<Pattern> = table.parse_all("path_prefix")?;
+    paths.extend(prefixes.into_iter().map(Pattern::into_prefix));
+    let methods = table.read("method", |node| node.items().iter().map(method).collect())?;
+    let headers = table.read("header", |node| node.fields()?.iter().map(header).collect())?;
+    Ok(Conditions {
+        methods: methods.unwrap_or_default(),
+        hosts: table.parse_all("host")?,
+        paths,
+        headers: headers.unwrap_or_default(),
+        networks: table.parse_all("network")?,
+    })
+}
+
+fn method(node: &Node) -> Parsed<String> {
+    const COMMON: [&str; 8] = [
+        "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT",
+    ];
+    let method = node.text()?.to_ascii_uppercase();
+    let fault = |help: &str| node.fault(format!("{} is not a method: {help}", quoted(&method)));
+    if matches!(method.as_str(), "" | "*" | "ANY" | "ALL") {
+        return Err(fault("leave `method` out to match them all"));
+    }
+    if !method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-') {
+        return Err(fault(
+            "write several as a list, such as [\"GET\", \"POST\"]",
+        ));
+    }
+    // Other methods exist, WebDAV's for one, so only a near miss is taken for a slip.
+    match closest(&method, COMMON) {
+        Some(meant) if meant != method => Err(fault(&format!("did you mean `{meant}`?"))),
+        _ => Ok(method),
+    }
+}
+
+fn header(node: &Node) -> Parsed<(HeaderName, HeaderTest)> {
+    let name = header_name(&node.name).map_err(|cause| node.fault_here(cause.to_string()))?;
+    let test = match node.value {
+        Value::Boolean(true) => HeaderTest::Present,
+        Value::Boolean(false) => HeaderTest::Absent,
+        _ => {
+            let values = node.some_items()?.iter();
+            let values = values.map(|value| value.text().map(str::to_owned));
+            HeaderTest::OneOf(values.collect::<Parsed<_>>()?)
+        }
+    };
+    Ok((name, test))
+}

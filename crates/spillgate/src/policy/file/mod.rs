@@ -1,0 +1,269 @@
+//! Reading a policy from TOML.
+
+mod conditions;
+mod limits;
+mod node;
+mod rule;
+
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+
+use self::node::{Fault, Node, Parsed};
+use super::{Policy, Rule, Settings};
+use crate::{Error, Limit};
+
+const OWN_FIELDS: [&str; 6] = [
+    "rule",
+    "trusted_proxies",
+    "exempt_networks",
+    "ipv6_prefix",
+    "max_held",
+    "headers",
+];
+
+/// A policy file that also holds a program's own settings.
+///
+/// Take each setting, then the policy. A top-level key that nobody asked for is an error.
+///
+/// ```
+/// use spillgate::policy::PolicyFile;
+///
+/// let text = "threads = 4\n[[rule]]\nname = 'api'\nlimit = '100/min'";
+/// let mut file = PolicyFile::parse("service.toml", text)?;
+/// assert_eq!(file.setting::<usize>("threads")?, Some(4));
+/// let policy = file.into_policy()?;
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+#[derive(Default)]
+pub struct PolicyFile {
+    name: String,
+    text: String,
+    root: Node,
+    asked_for: Vec<&'static str>,
+    default_rule: Option<Rule>,
+}
+
+impl PolicyFile {
+    /// The size of the largest file that is read.
+    pub const MAX_BYTES: u64 = 16 << 20;
+
+    /// Reads the file at `path`.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is too large, or is not TOML in UTF-8.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let name = path.as_ref().display().to_string();
+        let fail = |cause: &dyn Display| Error::invalid(format!("{name}: {cause}"));
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(Self::MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error: io::Error| fail(&format_args!("cannot be read: {error}")))?;
+        if bytes.len() as u64 > Self::MAX_BYTES {
+            let mebibytes = Self::MAX_BYTES >> 20;
+            return Err(fail(&format_args!("is larger than {mebibytes} MiB")));
+        }
+        let text = str::from_utf8(&bytes).map_err(|error| {
+            let line = line_of(&bytes, error.valid_up_to());
+            Error::invalid(format!(
+                "{name}:{line}: the text is not UTF-8: save the file with that encoding"
+            ))
+        })?;
+        Self::parse(&name, text)
+    }
+
+    /// Parses `text`. Errors call it `file_name`.
+    ///
+    /// # Errors
+    ///
+    /// If it is not TOML.
+    pub fn parse(file_name: &str, text: &str) -> Result<Self, Error> {
+        let mut file = Self {
+            name: file_name.to_owned(),
+            text: text.trim_start_matches('\u{feff}').to_owned(),
+            ..Self::default()
+        };
+        file.root = Node::document(&file.text).map_err(|fault| file.syntax_error(fault))?;
+        Ok(file)
+    }
+
+    /// The top-level setting `name`. Numbers and booleans are parsed from their text.
+    ///
+    /// # Errors
+    ///
+    /// If it does not parse. The error gives the file and line.
+    pub fn setting<T: FromStr<Err: Display>>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<Option<T>, Error> {
+        self.setting_with(name, str::parse)
+    }
+
+    /// As [`setting`](Self::setting), with a parser of your own.
+    pub fn setting_with<T, E: Display>(
+        &mut self,
+        name: &'static str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, Error> {
+        self.take(name, |node| node.parse_with(parse))
+    }
+
+    /// As [`setting`](Self::setting), for a list. A single value is a list of one.
+    pub fn setting_list<T: FromStr<Err: Display>>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<Option<Vec<T>>, Error> {
+        self.setting_list_with(name, str::parse)
+    }
+
+    /// As [`setting_list`](Self::setting_list), with a parser of your own.
+    pub fn setting_list_with<T, E: Display>(
+        &mut self,
+        name: &'static str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Option<Vec<T>>, Error> {
+        self.take(name, |node| {
+            node.items()
+                .iter()
+                .map(|item| item.parse_with(&parse))
+                .collect()
+        })
+    }
+
+    /// Puts the rule of [`Policy::single`] before the file's own.
+    pub fn add_default_rule(&mut self, limit: Limit, max_delay: Option<Duration>) {
+        self.default_rule = Some(Rule::single(limit, max_delay));
+    }
+
+    /// The policy that the file describes.
+    ///
+    /// # Errors
+    ///
+    /// On the first mistake, with its file, line and cause. A file with no rules is a mistake:
+    /// that is how a file looks while it is being written.
+    pub fn into_policy(mut self) -> Result<Policy, Error> {
+        let default_rule = self.default_rule.take();
+        let read = || Ok((self.settings()?, self.rules(default_rule)?));
+        let (settings, rules) = read().map_err(|fault| self.error(fault))?;
+        if rules.is_empty() {
+            let name = if self.name.is_empty() {
+                "the policy"
+            } else {
+                &self.name
+            };
+            return Err(Error::invalid(format!(
+                "{name} has no rules: add a [[rule]] with a `name` and a `limit`"
+            )));
+        }
+        Ok(Policy::new(rules, settings))
+    }
+
+    fn take<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(&Node) -> Parsed<T>,
+    ) -> Result<Option<T>, Error> {
+        self.asked_for.push(name);
+        self.root
+            .read(name, read)
+            .map_err(|fault| self.error(fault))
+    }
+
+    fn top_level_fields(&self) -> Vec<&'static str> {
+        let mut fields = [&OWN_FIELDS[..], &self.asked_for].concat();
+        fields.sort_unstable();
+        fields.dedup();
+        fields
+    }
+
+    fn settings(&self) -> Parsed<Settings> {
+        let root = &self.root;
+        root.expect_fields(&self.top_level_fields(), |name| {
+            let is_of_a_rule = rule::FIELDS.contains(&name);
+            is_of_a_rule.then_some("it belongs to a rule, below a [[rule]] line")
+        })?;
+        let defaults = Settings::default();
+        let ipv6_prefix = root.read("ipv6_prefix", |node| {
+            Settings::checked_ipv6_prefix(node.number()?).map_err(|cause| node.fault(cause))
+        })?;
+        let max_held = root.read("max_held", Node::number)?;
+        Ok(Settings {
+            trusted_proxies: root.parse_all("trusted_proxies")?,
+            exempt_networks: root.parse_all("exempt_networks")?,
+            ipv6_prefix: ipv6_prefix.unwrap_or(defaults.ipv6_prefix),
+            max_held: max_held.unwrap_or(defaults.max_held),
+            headers: root.read("headers", Node::parse)?.unwrap_or_default(),
+        })
+    }
+
+    fn rules(&self, default_rule: Option<Rule>) -> Parsed<Vec<Rule>> {
+        let top_level = self.top_level_fields();
+        let mut rules = Vec::from_iter(default_rule);
+        // The rate-limit headers compare names without regard to case.
+        let mut names: HashSet<_> = rules.iter().map(|rule| rule.name.clone()).collect();
+        let mut queues: Vec<_> = (0..rules.len()).filter(|&i| rules[i].is_queue()).collect();
+        for node in self.root.get("rule").map_or(&[][..], Node::items) {
+            let rule = rule::read(node, &top_level)?;
+            if !names.insert(rule.name.to_ascii_lowercase()) {
+                let cause = format!("there is already a rule named `{}`", rule.name);
+                return Err(node.get("name").unwrap_or(node).fault_here(cause));
+            }
+            if rule.is_queue() {
+                if let Some(&other) = queues.iter().find(|&&i| rules[i].collides_with(&rule)) {
+                    return Err(node.fault_here(format!(
+                        "one request can meet both `{}` and `{}`, and two leaky buckets cannot both keep their spacing: narrow a `match`, or make one a token-bucket",
+                        rules[other].name, rule.name
+                    )));
+                }
+                queues.push(rules.len());
+            }
+            rules.push(rule);
+        }
+        Ok(rules)
+    }
+
+    fn error(&self, fault: Fault) -> Error {
+        let line = line_of(self.text.as_bytes(), fault.at);
+        Error::invalid(format!("{}:{line}: {}", self.name, fault.cause))
+    }
+
+    /// Adds the likely cause for the slips that pasting and habit produce. The line itself is not
+    /// shown, since it may hold a key or a password.
+    fn syntax_error(&self, mut fault: Fault) -> Error {
+        let line = line_of(self.text.as_bytes(), fault.at);
+        let line = self.text.lines().nth(line - 1).unwrap_or("").trim_ascii();
+        let value = line.split_once('=').map(|(_, value)| value.trim_ascii());
+        let hint = if line.contains(['“', '”', '‘', '’']) {
+            "; use straight quotes, not curly ones"
+        } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            "; the line has a non-breaking space"
+        } else if line == "[rule]" {
+            "; start each rule with [[rule]]"
+        } else if value.is_some_and(|v| v.contains('/') && !v.contains(['"', '\''])) {
+            "; put the value in quotes"
+        } else if value.is_none() && line.contains(": ") {
+            "; write name = \"value\""
+        } else {
+            ""
+        };
+        fault.cause.push_str(hint);
+        self.error(fault)
+    }
+}
+
+fn line_of(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&b| b == b'\n').count()
+}
+
+impl fmt::Debug for PolicyFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PolicyFile")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
+    }
+}

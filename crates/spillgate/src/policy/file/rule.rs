@@ -1,0 +1,216 @@
+//! Reading one `[[rule]]`.
+
+use http::HeaderName;
+
+use super::node::{Node, Parsed, Value};
+use super::{conditions, limits};
+use crate::http::Network;
+use crate::policy::key::{KeySource, header_name};
+use crate::policy::rule::{Cost, Rule, Tier};
+use crate::policy::words::{quoted, suggest};
+use crate::{Limit, parse_duration};
+
+pub(super) const FIELDS: [&str; 17] = [
+    "name",
+    "match",
+    "key",
+    "missing_key",
+    "limit",
+    "algorithm",
+    "burst",
+    "slots",
+    "refill",
+    "max_delay",
+    "cost",
+    "plan",
+    "plans",
+    "overrides",
+    "exempt_keys",
+    "exempt_networks",
+    "shadow",
+];
+
+const UNLIMITED: &str = "unlimited";
+
+pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
+    table.expect_fields(&FIELDS, |name| match name {
+        "rate" => Some("did you mean `limit`?"),
+        "window" | "period" => Some("the period is part of the limit, as in limit = \"100/min\""),
+        _ if conditions::FIELDS.contains(&name) => Some("it belongs inside match = { … }"),
+        _ if top_level.contains(&name) => {
+            Some("it is a top-level setting: move it above the first [[rule]]")
+        }
+        _ => None,
+    })?;
+    let required = |name: &str, example: &str| {
+        let cause = || table.fault_here(format!("this rule needs a `{name}`, such as {example}"));
+        table.get(name).ok_or_else(cause)
+    };
+    let name = name(required("name", "\"login\"")?)?;
+    let limits = limits::of_rule(table, required("limit", "\"100/min\"")?)?;
+
+    let mut rule = Rule::new(name, limits);
+    rule.conditions = table.read("match", conditions::read)?.unwrap_or_default();
+    rule.max_delay = table.read("max_delay", |node| node.parse_with(parse_duration))?;
+    rule.is_shadow = table.read("shadow", Node::boolean)?.unwrap_or(false);
+    rule.exempt_networks = table.parse_all("exempt_networks")?;
+    if let Some(node) = table.get("key") {
+        rule.key = key(node, &rule)?;
+    }
+    if let Some(node) = table.get("missing_key") {
+        rule.rejects_missing_key = node.parse_with(|text| match text {
+            "ip" => Ok(false),
+            "reject" => Ok(true),
+            _ => Err(format!("{} is not \"ip\" or \"reject\"", quoted(text))),
+        })?;
+    }
+    if let Some(node) = table.get("cost") {
+        rule.cost = cost(node, rule.limits())?;
+    }
+    read_plans(table, &mut rule)?;
+    read_overrides(table, &mut rule)?;
+    Ok(rule)
+}
+
+/// Names go into headers, metrics and stores, so they keep to characters that are safe in all.
+fn name(node: &Node) -> Parsed<String> {
+    let name = node.text()?;
+    let is_allowed = |b: u8| b.is_ascii_alphanumeric() || b"-_.: ".contains(&b);
+    if !(1..=64).contains(&name.len()) || !name.bytes().all(is_allowed) {
+        return Err(node.fault(format!(
+            "{} must be 1 to 64 ASCII letters, digits, spaces or the signs - _ . :",
+            quoted(name)
+        )));
+    }
+    Ok(name.to_owned())
+}
+
+fn key(node: &Node, rule: &Rule) -> Parsed<Vec<KeySource>> {
+    let mut sources = Vec::new();
+    for item in node.some_items()? {
+        if item.text()?.eq_ignore_ascii_case("global") {
+            continue;
+        }
+        let source = item.parse()?;
+        if let KeySource::Path(name) = &source {
+            let paths = &rule.conditions.paths;
+            if paths.is_empty() || paths.iter().any(|path| path.position_of(name).is_none()) {
+                return Err(item.fault(format!(
+                    "every path that the rule matches must have `{{{name}}}` in it"
+                )));
+            }
+        }
+        sources.push(source);
+    }
+    Ok(sources)
+}
+
+/// `5`, `"header:x-cost"`, or `{ header = "x-cost", default = 5 }`.
+fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
+    let mut cost = Cost::default();
+    if matches!(node.value, Value::Table(_)) {
+        node.expect_fields(&["header", "default"], |_| None)?;
+        cost.header = node.read("header", |name| name.parse_with(header_name))?;
+        cost.fixed = node.read("default", Node::number)?.unwrap_or(cost.fixed);
+    } else if node.text()?.starts_with(char::is_alphabetic) {
+        cost.header = Some(header_source(node)?);
+    } else {
+        cost.fixed = node.number()?;
+    }
+    // A limit of zero is meant to reject everything.
+    match limits
+        .iter()
+        .find(|l| (1..cost.fixed).contains(&l.capacity()))
+    {
+        Some(limit) => Err(node.fault(format!(
+            "no request could ever pass: {} is more than the {} that the limit holds",
+            cost.fixed,
+            limit.capacity()
+        ))),
+        None if cost.fixed > Limit::MAX_COUNT => Err(node.fault("is too large")),
+        None => Ok(cost),
+    }
+}
+
+fn header_source(node: &Node) -> Parsed<HeaderName> {
+    match node.parse() {
+        Ok(KeySource::Header(name)) => Ok(name),
+        _ => Err(node.fault("expected \"header:NAME\", a header that a trusted proxy sets")),
+    }
+}
+
+fn read_plans(table: &Node, rule: &mut Rule) -> Parsed<()> {
+    for plan in table.read("plans", Node::fields)?.unwrap_or_default() {
+        if FIELDS.contains(&plan.name.as_str()) {
+            return Err(plan.fault("this is a field of the rule: move it above [rule.plans]"));
+        }
+        let tier = tier(table, plan, rule)?;
+        rule.plans.insert(plan.name.clone(), tier);
+    }
+    rule.plan_header = table.read("plan", |node| {
+        if rule.plans.is_empty() {
+            return Err(node.fault("the rule has no `plans` to choose from"));
+        }
+        header_source(node)
+    })?;
+    Ok(())
+}
+
+/// Errors here never repeat a key, since keys are secrets and errors are logged.
+fn read_overrides(table: &Node, rule: &mut Rule) -> Parsed<()> {
+    for entry in table.read("overrides", Node::fields)?.unwrap_or_default() {
+        let value = entry.renamed("overrides");
+        if matches!(value.value, Value::Table(_)) && value.get("rate").is_none() {
+            return Err(
+                value.fault("expected a plan or a limit; put a key that has dots in quotes")
+            );
+        }
+        let tier = match value.text() {
+            Ok(name) if rule.plans.contains_key(name) => rule.plans[name],
+            Ok(name) if name != UNLIMITED && !name.starts_with(|c: char| c.is_ascii_digit()) => {
+                let help = suggest(name, rule.plan_names());
+                return Err(value.fault(format!("unknown plan {}: {help}", quoted(name))));
+            }
+            _ => tier(table, &value, rule)?,
+        };
+        let key = listed_key(&value, &entry.name, rule)?;
+        rule.overrides.push((key, tier));
+    }
+    for entry in table.get("exempt_keys").map_or(&[][..], Node::items) {
+        let key = listed_key(entry, entry.text()?, rule)?;
+        rule.overrides.push((key, Tier::Unlimited));
+    }
+    Ok(())
+}
+
+fn tier(table: &Node, node: &Node, rule: &mut Rule) -> Parsed<Tier> {
+    if node.text().is_ok_and(|text| text == UNLIMITED) {
+        return Ok(Tier::Unlimited);
+    }
+    Ok(rule.add_tier(limits::of_plan(table, node)?))
+}
+
+/// Splits a key as the file writes it, with commas between its parts.
+fn listed_key(node: &Node, key: &str, rule: &Rule) -> Parsed<Vec<String>> {
+    let count = rule.key.len();
+    if count == 0 {
+        return Err(node.fault("the rule's key is `global`, so there are no keys to tell apart"));
+    }
+    let parts: Vec<_> = key.splitn(count, ',').map(str::trim).collect();
+    if parts.len() < count || parts.contains(&"") {
+        return Err(node.fault(match count {
+            1 => "a key is empty".to_owned(),
+            _ => format!("the rule's key has {count} parts: write them with commas between"),
+        }));
+    }
+    let is_range = |(source, part): (&KeySource, &&str)| {
+        let is_ipv4_range = |n: Network| n.first().is_ipv4() && n != n.first().into();
+        source.is_address() && part.parse().is_ok_and(is_ipv4_range)
+    };
+    if rule.key.iter().zip(&parts).any(is_range) {
+        return Err(node.fault(
+            "a key is one client, not a network: use `exempt_networks`, or a rule with match = { network = … }",
+        ));
+    }
+    Ok(parts.into_iter().map(str::to_owned).collect())
+}

@@ -1,0 +1,261 @@
+//! One named rule.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use http::header::{COOKIE, HeaderName};
+
+use super::conditions::Conditions;
+use super::key::{KeySource, KeyText};
+use super::words::{list, span};
+use crate::http::network::NetworkSet;
+use crate::{Algorithm, Limit};
+
+/// A named set of limits, the requests it applies to, and the key it counts them under.
+///
+/// `Display` says it in words, and gives away no key.
+#[derive(Clone)]
+pub struct Rule {
+    pub(super) name: String,
+    pub(super) conditions: Conditions,
+    pub(super) key: Vec<KeySource>,
+    pub(super) rejects_missing_key: bool,
+    /// The rule's own limits, then those of its plans and overrides.
+    pub(super) tiers: Vec<Vec<Limit>>,
+    pub(super) max_delay: Option<Duration>,
+    pub(super) cost: Cost,
+    pub(super) plans: BTreeMap<String, Tier>,
+    pub(super) plan_header: Option<HeaderName>,
+    /// Overrides and exempt keys, as written.
+    pub(super) overrides: Vec<(Vec<String>, Tier)>,
+    tier_by_key: HashMap<Vec<u8>, Tier>,
+    pub(super) exempt_networks: NetworkSet,
+    pub(super) is_shadow: bool,
+}
+
+/// Which of a rule's sets of limits applies to a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tier {
+    Limited(usize),
+    Unlimited,
+}
+
+impl Tier {
+    pub(super) const OWN: Self = Self::Limited(0);
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Cost {
+    pub(super) fixed: u64,
+    /// Takes the place of `fixed` when a trusted proxy sends it.
+    pub(super) header: Option<HeaderName>,
+}
+
+impl Default for Cost {
+    fn default() -> Self {
+        Self {
+            fixed: 1,
+            header: None,
+        }
+    }
+}
+
+/// The parts of a request that a rule reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Needs {
+    /// The client's address. A rule that reads it only when a key is missing does not set this.
+    pub address: bool,
+    /// The method.
+    pub method: bool,
+    /// The host.
+    pub host: bool,
+    /// The path.
+    pub path: bool,
+    /// The query string.
+    pub query: bool,
+    /// These headers. A key read from a cookie lists `cookie`.
+    pub headers: Vec<HeaderName>,
+}
+
+impl Needs {
+    pub(super) fn of<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
+        let mut needs = Self::default();
+        for rule in rules {
+            let conditions = &rule.conditions;
+            needs.address |= !conditions.networks.list().is_empty();
+            needs.address |= !rule.exempt_networks.list().is_empty();
+            needs.method |= !conditions.methods.is_empty();
+            needs.host |= !conditions.hosts.is_empty();
+            needs.path |= !conditions.paths.is_empty();
+            let tested = conditions.headers.iter().map(|(name, _)| name);
+            let names = tested.chain(&rule.cost.header).chain(&rule.plan_header);
+            needs.headers.extend(names.cloned());
+            for source in &rule.key {
+                match source {
+                    KeySource::Default | KeySource::Ip => needs.address = true,
+                    KeySource::Header(name) => needs.headers.push(name.clone()),
+                    KeySource::Cookie(_) => needs.headers.push(COOKIE),
+                    KeySource::Query(_) => needs.query = true,
+                    KeySource::Path(_) => needs.path = true,
+                }
+            }
+        }
+        needs.headers.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+        needs.headers.dedup();
+        needs
+    }
+}
+
+impl Rule {
+    const LEAKY_BUCKET_MAX_DELAY: Duration = Duration::from_secs(60);
+
+    pub(super) fn new(name: String, limits: Vec<Limit>) -> Self {
+        Self {
+            name,
+            conditions: Conditions::default(),
+            key: vec![KeySource::Default],
+            rejects_missing_key: false,
+            tiers: vec![limits],
+            max_delay: None,
+            cost: Cost::default(),
+            plans: BTreeMap::new(),
+            plan_header: None,
+            overrides: Vec::new(),
+            tier_by_key: HashMap::default(),
+            exempt_networks: NetworkSet::default(),
+            is_shadow: false,
+        }
+    }
+
+    pub(super) fn single(limit: Limit, max_delay: Option<Duration>) -> Self {
+        Self {
+            max_delay,
+            ..Self::new("default".to_owned(), vec![limit])
+        }
+    }
+
+    /// The rule's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The limits of a client that has no plan or override.
+    pub fn limits(&self) -> &[Limit] {
+        &self.tiers[0]
+    }
+
+    /// The longest that this rule holds a request.
+    pub fn max_delay(&self) -> Duration {
+        let delays = self.limits().iter().map(|limit| self.max_delay_of(limit));
+        delays.max().unwrap_or_default()
+    }
+
+    /// Whether the rule only counts and reports.
+    pub fn is_shadow(&self) -> bool {
+        self.is_shadow
+    }
+
+    /// The parts of a request that the rule reads.
+    pub fn needs(&self) -> Needs {
+        Needs::of([self])
+    }
+
+    pub(super) fn max_delay_of(&self, limit: &Limit) -> Duration {
+        self.max_delay.unwrap_or(match limit.algorithm() {
+            Algorithm::LeakyBucket => Self::LEAKY_BUCKET_MAX_DELAY,
+            _ => Duration::ZERO,
+        })
+    }
+
+    pub(super) fn add_tier(&mut self, limits: Vec<Limit>) -> Tier {
+        self.tiers.push(limits);
+        Tier::Limited(self.tiers.len() - 1)
+    }
+
+    pub(super) fn plan_names(&self) -> impl Iterator<Item = &str> {
+        self.plans.keys().map(String::as_str)
+    }
+
+    /// Makes the overrides searchable. How an address is spelled depends on `ipv6_prefix`.
+    pub(super) fn index_overrides(&mut self, ipv6_prefix: u8) {
+        let encode = |parts: &[String]| KeyText::given(&self.key, parts, ipv6_prefix).encoded();
+        let overrides = self.overrides.iter();
+        self.tier_by_key = overrides
+            .map(|(key, tier)| (encode(key).to_vec(), *tier))
+            .collect();
+    }
+
+    /// An override for the key comes before the client's plan.
+    #[inline]
+    pub(super) fn tier_for(&self, key: &KeyText<'_>, plan: Option<Tier>) -> Tier {
+        let listed = if self.tier_by_key.is_empty() {
+            None
+        } else {
+            self.tier_by_key.get(&key.encoded()[..]).copied()
+        };
+        listed.or(plan).unwrap_or(Tier::OWN)
+    }
+
+    /// Whether the rule spaces requests out with a leaky bucket.
+    pub(super) fn is_queue(&self) -> bool {
+        let mut limits = self.tiers.iter().flatten();
+        !self.is_shadow && limits.any(|limit| limit.algorithm() == Algorithm::LeakyBucket)
+    }
+
+    /// Whether one request can meet both rules. Two rules without any `match` are taken to be meant
+    /// for the decision API, which calls them one at a time.
+    pub(super) fn collides_with(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.conditions, &other.conditions);
+        !(ours.is_empty() && theirs.is_empty()) && ours.overlaps(theirs)
+    }
+
+    pub(super) fn key_in_words(&self) -> String {
+        list(&self.key, " and ")
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, list(self.limits(), " and "))?;
+        match &self.key[..] {
+            [] => f.write_str(", shared by all clients")?,
+            _ => write!(f, ", for each {}", self.key_in_words())?,
+        }
+        write!(f, ", on {}", self.conditions)?;
+        if self.rejects_missing_key {
+            f.write_str("; refuses a request without its key")?;
+        }
+        if self.cost.fixed != 1 {
+            write!(f, "; a request costs {}", self.cost.fixed)?;
+        }
+        if let Some(name) = &self.cost.header {
+            write!(f, "; a trusted proxy may set the cost in {name}")?;
+        }
+        if !self.max_delay().is_zero() {
+            write!(f, "; holds a request up to {}", span(self.max_delay()))?;
+        }
+        if !self.plans.is_empty() {
+            let names = Vec::from_iter(self.plan_names());
+            write!(f, "; plans: {}", list(&names, ", "))?;
+        }
+        if !self.overrides.is_empty() {
+            write!(f, "; keys exempt or overridden: {}", self.overrides.len())?;
+        }
+        if let exempt @ [_, ..] = self.exempt_networks.list() {
+            write!(f, "; exempt: {}", list(exempt, ", "))?;
+        }
+        if self.is_shadow {
+            f.write_str("; shadow, so it never rejects")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rule({self})")
+    }
+}

@@ -1,0 +1,328 @@
+//! What a policy decided, and that decision as headers and a rejection.
+
+use std::fmt;
+
+use http::StatusCode;
+use smallvec::SmallVec;
+
+use super::bound::{BoundLimit, BoundTier};
+use super::{Enforcer, Rule};
+use crate::http::headers::{self, List, whole_seconds};
+use crate::http::rejection::quota_body;
+use crate::http::{HeaderStyle, RateLimitHeaders, Rejection};
+use crate::{Decision, Decisions};
+
+/// A policy's answer to one request.
+#[must_use = "the request may have been rejected"]
+pub struct Verdict<'e> {
+    enforcer: &'e Enforcer,
+    pub(super) met: SmallVec<[Met<'e>; 2]>,
+    /// One decision for each limit of each enforced rule in `met`.
+    pub(super) enforced: Option<Decisions>,
+    /// One for each shadow rule in `met`; `None` where the store failed.
+    pub(super) shadow: Vec<Option<Decision>>,
+    /// With the position of the rule that refused, if it was one rule.
+    pub(super) refusal: Option<(Refusal, Option<usize>)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Met<'e> {
+    pub(super) index: usize,
+    pub(super) lacks_key: bool,
+    pub(super) standing: Standing<'e>,
+}
+
+/// What part a rule that was met takes in the decision.
+#[derive(Clone, Copy)]
+pub(super) enum Standing<'e> {
+    Enforced(&'e BoundTier),
+    Shadow(&'e BoundTier),
+    Exempt,
+    Refusing,
+    ShadowRefusing,
+}
+
+impl Standing<'_> {
+    #[inline]
+    pub(super) fn is_shadow(&self) -> bool {
+        matches!(self, Self::Shadow(_) | Self::ShadowRefusing)
+    }
+}
+
+/// One rule's share in a [`Verdict`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RuleVerdict<'e> {
+    /// The rule's position in [`Policy::rules`](super::Policy::rules).
+    pub index: usize,
+    /// The rule.
+    pub rule: &'e Rule,
+    /// What became of the request under it.
+    pub outcome: Outcome,
+    /// Its limits' decisions as one. `None` if they were not asked.
+    pub decision: Option<Decision>,
+}
+
+/// What became of a request under one rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It was admitted and counted.
+    Allowed,
+    /// This rule rejected or refused it.
+    Rejected,
+    /// This rule had no objection, but another did.
+    Uncharged,
+    /// This shadow rule would have rejected it.
+    ShadowRejected,
+    /// Its network, key or plan is free of this rule.
+    Exempt,
+}
+
+/// Why a request was turned away without any limit being asked. Nothing was charged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It lacks the key of a rule that has `missing_key = "reject"`.
+    MissingKey,
+    /// It gives two different values for a key.
+    AmbiguousKey,
+    /// A trusted proxy's cost header is not a whole number up to 10¹².
+    BadCost,
+    /// A rule needs the client's address, and the peer's is not known.
+    NoAddress,
+    /// A rule needs a part of the request, and the proxy did not send this header.
+    NotDescribed(&'static str),
+}
+
+impl Refusal {
+    /// Whether the set-up is wrong, rather than the request.
+    pub(super) fn is_our_fault(self) -> bool {
+        matches!(self, Self::NoAddress | Self::NotDescribed(_))
+    }
+
+    pub(super) fn explained_for(self, rule: &Rule) -> String {
+        match (self, &rule.cost.header) {
+            (Self::MissingKey | Self::AmbiguousKey, _)
+                if !rule.key.iter().all(|s| s.is_address()) =>
+            {
+                format!("{self} ({})", rule.key_in_words())
+            }
+            (Self::BadCost, Some(name)) => format!("{self} (header {name})"),
+            _ => self.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MissingKey => f.write_str("the request lacks the key that it is limited by"),
+            Self::AmbiguousKey => f.write_str("the request gives two different values for its key"),
+            Self::BadCost => f.write_str("the request's cost is not a whole number up to 10^12"),
+            Self::NoAddress => f.write_str("the rate limiter cannot learn the client's address"),
+            Self::NotDescribed(header) => {
+                write!(
+                    f,
+                    "the rate limiter's rules need the proxy to send {header}"
+                )
+            }
+        }
+    }
+}
+
+impl<'e> Verdict<'e> {
+    #[inline]
+    pub(super) fn new(enforcer: &'e Enforcer) -> Self {
+        Self {
+            enforcer,
+            met: SmallVec::new(),
+            enforced: None,
+            shadow: Vec::new(),
+            refusal: None,
+        }
+    }
+
+    /// Whether the request may go ahead.
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.refusal.is_none() && self.enforced.as_ref().is_none_or(Decisions::is_allowed)
+    }
+
+    /// The decisions of all enforced limits as one. `None` if no limit was asked: the request was
+    /// refused, or met no rule but shadow rules and those it is exempt from.
+    #[inline]
+    pub fn decision(&self) -> Option<Decision> {
+        self.enforced.as_ref().map(Decisions::overall)
+    }
+
+    /// Why the request was turned away, if that was not for want of quota.
+    #[inline]
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.refusal.map(|(refusal, _)| refusal)
+    }
+
+    /// Each rule that the request met, in order.
+    #[inline]
+    pub fn rules(&self) -> impl Iterator<Item = RuleVerdict<'e>> {
+        let passed = if self.is_allowed() {
+            Outcome::Allowed
+        } else {
+            Outcome::Uncharged
+        };
+        let (mut enforced, mut shadow) = (self.decisions(), self.shadow.iter());
+        self.met.iter().map(move |met| {
+            let judged = |decision: Option<Decision>, failed| match decision {
+                Some(own) if !own.is_allowed() => (failed, decision),
+                _ => (passed, decision),
+            };
+            let (outcome, decision) = match met.standing {
+                Standing::Enforced(tier) => {
+                    let own = enforced.split_off(..tier.limits.len()).unwrap_or_default();
+                    let overall = own.iter().copied().reduce(|all, next| all.and(&next));
+                    judged(overall, Outcome::Rejected)
+                }
+                Standing::Shadow(_) => {
+                    judged(shadow.next().copied().flatten(), Outcome::ShadowRejected)
+                }
+                Standing::Exempt => (Outcome::Exempt, None),
+                Standing::Refusing => (Outcome::Rejected, None),
+                Standing::ShadowRefusing => (Outcome::ShadowRejected, None),
+            };
+            RuleVerdict {
+                index: met.index,
+                rule: &self.enforcer.policy.rules[met.index],
+                outcome,
+                decision,
+            }
+        })
+    }
+
+    /// The headers that tell the client where it stands. Shadow rules are not in them.
+    #[inline]
+    pub fn headers(&self) -> RateLimitHeaders {
+        let mut headers = RateLimitHeaders::default();
+        if self.enforced.is_none() {
+            return headers;
+        }
+        let style = self.enforcer.policy.settings.headers;
+        if matches!(style, HeaderStyle::Standard | HeaderStyle::Both) {
+            let mut state = List::default();
+            let policy = if let [
+                Met {
+                    standing: Standing::Enforced(tier),
+                    ..
+                },
+            ] = &self.met[..]
+            {
+                for (limit, decision) in tier.limits.iter().zip(self.decisions()) {
+                    state.push_state(&limit.label, decision);
+                }
+                tier.policy_header.clone()
+            } else {
+                let limits = self.distinct_limits();
+                for (limit, decision) in &limits {
+                    state.push_state(&limit.label, decision);
+                }
+                headers::join(limits.iter().map(|(limit, _)| limit.policy_item.as_str()))
+            };
+            headers.standard = Some((state.finish(), policy));
+        }
+        if matches!(style, HeaderStyle::Legacy | HeaderStyle::Both) {
+            let tightest = self.limits().min_by_key(|(_, decision)| slack(decision));
+            headers.legacy = tightest.map(|(limit, decision)| {
+                let reset = whole_seconds(decision.reset_after());
+                [limit.limit.capacity(), decision.remaining(), reset]
+            });
+        }
+        if !self.is_allowed() {
+            headers.retry_after = self.decision().and_then(|overall| overall.retry_after());
+        }
+        headers
+    }
+
+    /// The answer to send in place of the service's. `None` if the request may go ahead.
+    #[inline]
+    pub fn rejection(&self) -> Option<Rejection> {
+        match self.refusal {
+            Some((refusal, position)) => Some(self.refused(refusal, position)),
+            None if self.is_allowed() => None,
+            None => Some(self.over_quota()),
+        }
+    }
+
+    fn refused(&self, refusal: Refusal, position: Option<usize>) -> Rejection {
+        let status = if refusal.is_our_fault() {
+            StatusCode::INTERNAL_SERVER_ERROR
+        } else {
+            StatusCode::BAD_REQUEST
+        };
+        let detail = match position {
+            Some(position) => refusal.explained_for(&self.enforcer.policy.rules[position]),
+            None => refusal.to_string(),
+        };
+        Rejection::other(status, detail)
+    }
+
+    fn over_quota(&self) -> Rejection {
+        let headers = self.headers();
+        let mut violated = self.distinct_limits();
+        violated.retain(|(_, decision)| !decision.is_allowed());
+        let body = match (&violated[..], headers.retry_after) {
+            ([(limit, _)], Some(_)) => limit.rejection_body.clone(),
+            (_, retry_after) => {
+                let labels = Vec::from_iter(violated.iter().map(|(limit, _)| &*limit.label));
+                quota_body(&labels, retry_after.is_some())
+            }
+        };
+        Rejection::over_quota(body, headers)
+    }
+
+    #[inline]
+    fn decisions(&self) -> &[Decision] {
+        self.enforced.as_ref().map_or(&[], Decisions::each)
+    }
+
+    fn limits(&self) -> impl Iterator<Item = (&'e BoundLimit, &Decision)> {
+        let limits = self.met.iter().flat_map(|met| match met.standing {
+            Standing::Enforced(tier) => &tier.limits[..],
+            _ => &[],
+        });
+        limits.zip(self.decisions())
+    }
+
+    /// Names in a header must differ, so a rule that was called for several keys shows its tightest.
+    fn distinct_limits(&self) -> SmallVec<[(&'e BoundLimit, &Decision); 8]> {
+        let mut distinct = SmallVec::<[(&BoundLimit, &Decision); 8]>::new();
+        for (limit, decision) in self.limits() {
+            match distinct
+                .iter_mut()
+                .find(|(known, _)| known.label == limit.label)
+            {
+                Some(known) if slack(decision) < slack(known.1) => *known = (limit, decision),
+                Some(_) => {}
+                None => distinct.push((limit, decision)),
+            }
+        }
+        distinct
+    }
+}
+
+/// Orders decisions from the one that holds a client back most.
+fn slack(decision: &Decision) -> impl Ord + use<> {
+    (
+        !decision.retry_after,
+        decision.remaining,
+        !decision.reset_after,
+    )
+}
+
+impl fmt::Debug for Verdict<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules = Vec::from_iter(self.rules().map(|met| (met.rule.name(), met.outcome)));
+        f.debug_struct("Verdict")
+            .field("decision", &self.decision())
+            .field("refusal", &self.refusal())
+            .field("rules", &rules)
+            .finish()
+    }
+}

@@ -1,0 +1,137 @@
+//! Log lines about a set-up that is probably wrong. A flood of requests cannot flood the log.
+
+use std::net::IpAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use super::{Policy, Refusal, Rule};
+use crate::http::HttpRequest;
+use crate::http::client::{looks_proxied, names_client};
+
+/// Counts something, and says when it is worth a line in the log.
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    count: AtomicU64,
+    last_logged: Mutex<Option<Instant>>,
+}
+
+impl Tally {
+    const QUIET_TIME: Duration = Duration::from_secs(600);
+    /// The clock and the lock are touched only once in this many events.
+    const STRIDE: u64 = 10;
+
+    pub(super) fn count(&self) -> u64 {
+        self.count.load(Ordering::Relaxed)
+    }
+
+    /// Counts one. Returns the total if it is time to log, which is first at a total of `first`.
+    pub(super) fn add(&self, first: u64) -> Option<u64> {
+        let total = self.count.fetch_add(1, Ordering::Relaxed) + 1;
+        if !total.checked_sub(first)?.is_multiple_of(Self::STRIDE) {
+            return None;
+        }
+        let mut last = self.last_logged.try_lock().ok()?;
+        if last.is_some_and(|last| last.elapsed() < Self::QUIET_TIME) {
+            return None;
+        }
+        *last = Some(Instant::now());
+        Some(total)
+    }
+}
+
+/// One stray request is no reason to warn.
+const KEEPS_HAPPENING: u64 = 10;
+
+#[derive(Debug, Default)]
+pub(super) struct Warnings {
+    untrusted_proxy: Tally,
+    unnamed_client: Tally,
+    incomplete_request: Tally,
+    full_queue: Tally,
+    undecidable: Tally,
+}
+
+impl Warnings {
+    /// Notices a proxy whose clients are all taken for one.
+    #[inline]
+    pub(super) fn watch_peer(&self, policy: &Policy, request: &HttpRequest<'_>) {
+        let Some(peer) = request.peer.map(|peer| peer.to_canonical()) else {
+            return;
+        };
+        if request.is_described || policy.trusts(peer) {
+            if !names_client(request) && (request.is_described || looks_proxied(request, peer)) {
+                self.unnamed_client(peer);
+            }
+        } else if looks_proxied(request, peer) {
+            self.untrusted_proxy(peer);
+        }
+    }
+
+    fn untrusted_proxy(&self, peer: IpAddr) {
+        if self.untrusted_proxy.add(KEEPS_HAPPENING).is_some() {
+            tracing::warn!(
+                "forwarding headers keep arriving from {peer}, which is not a trusted proxy, so all its clients share one quota. If it is your proxy, pass --trusted-proxies {peer}, or put trusted_proxies = [\"{peer}\"] in the policy"
+            );
+        }
+    }
+
+    fn unnamed_client(&self, peer: IpAddr) {
+        if self.unnamed_client.add(KEEPS_HAPPENING).is_some() {
+            tracing::warn!(
+                "the proxy at {peer} sends no X-Forwarded-For, so all its clients share one quota. Have it set that header"
+            );
+        }
+    }
+
+    pub(super) fn refused(&self, refusal: Refusal) {
+        if refusal.is_our_fault() && self.incomplete_request.add(1).is_some() {
+            let mend = match refusal {
+                Refusal::NoAddress => {
+                    ". With axum, serve the router with into_make_service_with_connect_info::<SocketAddr>(); with tonic, turn on spillgate's `tonic` feature; with hyper, call RateLimitLayer::for_peer"
+                }
+                _ => "",
+            };
+            tracing::error!("requests are being refused: {refusal}{mend}");
+        }
+    }
+
+    pub(super) fn queue_is_full(&self, most: usize) {
+        if self.full_queue.add(1).is_some() {
+            tracing::warn!(
+                "{most} requests are waiting for their turn, which is max_held; others that would have to wait are rejected"
+            );
+        }
+    }
+
+    /// The rules that a request met cannot be decided together. A store reports its own failures.
+    pub(super) fn undecidable(&self, error: &crate::Error) {
+        if error.is_invalid() && self.undecidable.add(1).is_some() {
+            tracing::error!("requests are being refused: {error}");
+        }
+    }
+}
+
+pub(super) fn missing_key(tally: &Tally, rule: &Rule) {
+    if let Some(total) = tally.add(KEEPS_HAPPENING) {
+        let fate = if rule.rejects_missing_key {
+            "refused"
+        } else {
+            "limited by address"
+        };
+        tracing::warn!(
+            rule = rule.name,
+            "{total} requests came without the rule's key and were {fate}. If every request should have one, check that the limiter comes after whatever sets it"
+        );
+    }
+}
+
+pub(super) fn shadow_rejected(tally: &Tally, rule: &Rule) {
+    if let Some(total) = tally.add(1) {
+        tracing::info!(
+            rule = rule.name,
+            total,
+            "a shadow rule would have rejected requests"
+        );
+    }
+}
