@@ -1,0 +1,131 @@
+//! What an answer says.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use serde_json::json;
+use spillgate::http::problem;
+use spillgate::policy::{Call, Mode};
+
+use crate::support::*;
+
+#[test]
+fn an_admitted_request_learns_where_it_stands() {
+    let site = Site::with_rule("limit = '20/min'\nalgorithm = 'fixed-window'");
+    site.clock.advance(Duration::from_millis(19_500));
+    let answer = site.send(&request("/"));
+    assert_eq!(header(&answer, "ratelimit"), r#""r";a=19;w=41;r=19;t=41"#);
+    assert_eq!(header(&answer, "ratelimit-policy"), r#""r";q=20;w=60"#);
+    assert_eq!(answer.headers().len(), 2);
+}
+
+#[test]
+fn a_rejection_names_every_violated_limit_and_the_longest_wait() {
+    let site = Site::new(
+        "[[rule]]\nname = 'a'\nlimit = ['1/3s', '9/day']\n[[rule]]\nname = 'b'\nlimit = '1/40s'",
+    );
+    assert_eq!(site.status(&request("/")), 200);
+    let answer = site.send(&request("/"));
+    assert_eq!(answer.status(), 429);
+    assert_eq!(header(&answer, "retry-after"), "40");
+    assert_eq!(header(&answer, "content-type"), "application/problem+json");
+    assert_eq!(
+        header(&answer, "ratelimit-policy"),
+        r#""a/3s";q=1;w=3, "a/1day";q=9;w=86400, "b";q=1;w=40"#
+    );
+    assert_eq!(
+        header(&answer, "ratelimit"),
+        r#""a/3s";a=0;w=3;r=0;t=3, "a/1day";a=8;w=86400;r=8;t=86400, "b";a=0;w=40;r=0;t=40"#
+    );
+    assert_eq!(
+        json(&answer),
+        json!({
+            "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+            "title": "Too Many Requests",
+            "status": 429,
+            "detail": "The rate limit is used up. Retry-After says when to try again.",
+            "violated-policies": ["a/3s", "b"],
+        })
+    );
+    site.clock.advance(seconds(3));
+    assert_eq!(
+        json(&site.send(&request("/")))["violated-policies"],
+        json!(["b"])
+    );
+}
+
+#[test]
+fn retry_after_is_rounded_up() {
+    for (wait, shown) in [("200ms", "1"), ("2s", "2"), ("2400ms", "3")] {
+        let site = Site::with_rule(&format!("limit = '1/{wait}'"));
+        assert_eq!(site.status(&request("/")), 200);
+        assert_eq!(header(&site.send(&request("/")), "retry-after"), shown);
+    }
+}
+
+#[test]
+fn a_request_that_can_never_pass_is_not_told_to_retry() {
+    let answer = Site::with_rule("limit = '0/min'").send(&request("/"));
+    assert_eq!(
+        (answer.status().as_u16(), header(&answer, "retry-after")),
+        (429, "-")
+    );
+    assert_has(json(&answer)["detail"].as_str().unwrap(), "ever allows");
+}
+
+#[test]
+fn a_window_is_whole_seconds() {
+    let answer = Site::with_rule("limit = '10/250ms'").send(&request("/"));
+    assert_eq!(header(&answer, "ratelimit-policy"), r#""r";q=40;w=1"#);
+}
+
+#[test]
+fn styles_choose_the_headers() {
+    for (style, has_standard, legacy) in [
+        ("standard", true, ["-", "-", "-"]),
+        ("legacy", false, ["1", "0", "60"]),
+        ("both", true, ["1", "0", "60"]),
+        ("none", false, ["-", "-", "-"]),
+    ] {
+        let site = Site::new(&format!(
+            "headers = '{style}'\n{}",
+            rule("limit = ['5/s', '1/min']")
+        ));
+        for retry_after in ["-", "60"] {
+            let answer = site.send(&request("/"));
+            let legacy_header = |name| header(&answer, &format!("x-ratelimit-{name}"));
+            assert_eq!(["limit", "remaining", "reset"].map(legacy_header), legacy);
+            assert_eq!(answer.headers().contains_key("ratelimit"), has_standard);
+            assert_eq!(header(&answer, "retry-after"), retry_after);
+        }
+    }
+}
+
+#[test]
+fn a_rule_called_for_two_keys_is_listed_once() {
+    let site = Site::with_rule("limit = '9/min'");
+    let calls = [
+        Call::new("r", &["a"]),
+        Call {
+            cost: Some(4),
+            ..Call::new("r", &["b"])
+        },
+    ];
+    let enforcer = site.gate.current();
+    let mut response = http::Response::new(());
+    now(enforcer.decide(&calls, Mode::Check))
+        .unwrap()
+        .headers()
+        .apply(response.headers_mut());
+    assert_eq!(header(&response, "ratelimit"), r#""r";a=5;w=60;r=5;t=60"#);
+}
+
+#[test]
+fn any_text_survives_a_problem_document() {
+    let detail = "\"quoted\" \\ é \n\0\u{1f}</script>";
+    let document = json(&problem(StatusCode::BAD_GATEWAY, detail));
+    assert_eq!(
+        document,
+        json!({"type": "about:blank", "title": "Bad Gateway", "status": 502, "detail": detail})
+    );
+}

@@ -1,0 +1,215 @@
+//! The tower layer, called directly.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use axum::Router;
+use axum::routing::get;
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use spillgate::Limit;
+use spillgate::http::RateLimitLayer;
+use tower::{Layer, Service, ServiceExt, service_fn};
+
+use crate::support::*;
+
+#[derive(Clone)]
+struct User(&'static str);
+
+fn get_from(client: u8, path: &str) -> Request<String> {
+    let peer = SocketAddr::from(([192, 0, 2, client], 4000));
+    Request::get(path)
+        .extension(peer)
+        .body(String::new())
+        .unwrap()
+}
+
+fn send(layer: &RateLimitLayer, request: Request<String>) -> Response<Bytes> {
+    let hello = service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
+    let (head, body) = now(layer.layer(hello).oneshot(request))
+        .unwrap()
+        .into_parts();
+    Response::from_parts(head, now(body.collect()).unwrap().to_bytes())
+}
+
+fn passes(layer: &RateLimitLayer, request: impl Fn() -> Request<String>) -> usize {
+    (0..9)
+        .filter(|_| send(layer, request()).status() == 200)
+        .count()
+}
+
+fn hourly(count: u32) -> RateLimitLayer {
+    RateLimitLayer::new(Limit::sliding_log(format!("{count}/h").parse().unwrap()))
+}
+
+#[test]
+fn the_layer_answers_as_the_policy_does() {
+    let text = rule("limit = ['2/min', '9/h']\nmatch.path = '/x'");
+    let (site, layer) = (
+        Site::new(&text),
+        RateLimitLayer::from(Site::new(&text).gate),
+    );
+    for (path, status) in [("/x", 200), ("/y", 200), ("//X", 200), ("/x?a", 429)] {
+        let (ours, expected) = (send(&layer, get_from(1, path)), site.send(&request(path)));
+        assert_eq!(ours.status(), status);
+        assert_eq!(ours.headers(), expected.headers());
+        let body = if status == 200 {
+            &b"hello"[..]
+        } else {
+            expected.body()
+        };
+        assert_eq!(ours.body(), body);
+    }
+}
+
+#[test]
+fn clones_share_one_budget_and_other_layers_do_not() {
+    let layer = hourly(2);
+    assert_eq!(passes(&layer.clone(), || get_from(1, "/")), 2);
+    assert_eq!(
+        passes(&layer.for_peer([192, 0, 2, 1].into()), || get_from(9, "/")),
+        0
+    );
+    assert_eq!(passes(&layer, || get_from(2, "/")), 2);
+    assert_eq!(passes(&hourly(2), || get_from(1, "/")), 2);
+}
+
+#[test]
+fn without_the_peer_s_address_it_says_so_loudly() {
+    let layer = hourly(2);
+    let lines = logged(|| {
+        for _ in 0..100 {
+            let answer = send(&layer, Request::default());
+            assert_eq!(answer.status(), 500);
+            assert_has(
+                json(&answer)["detail"].as_str().unwrap(),
+                "cannot learn the client's address",
+            );
+        }
+    });
+    let [line] = lines.try_into().unwrap();
+    assert_has(&line, "ERROR");
+    assert_has(&line, "into_make_service_with_connect_info");
+}
+
+#[test]
+fn a_custom_key_and_plan_come_from_the_request() {
+    let rules = rule("limit = '2/h'\nplans.ann = '3/h'")
+        + "[[rule]]\nname = 'ip'\nkey = 'ip'\nlimit = '8/h'";
+    let user = |head: &http::request::Parts| Some(head.extensions.get::<User>()?.0.to_owned());
+    let layer = RateLimitLayer::new(policy(&rules))
+        .with_key(user)
+        .with_plan(user);
+    let signed_in = |name, client| {
+        move || {
+            let mut request = get_from(client, "/");
+            request.extensions_mut().insert(User(name));
+            request
+        }
+    };
+    assert_eq!(passes(&layer, signed_in("bob", 1)), 2);
+    assert_eq!(passes(&layer, signed_in("bob", 2)), 0);
+    assert_eq!(passes(&layer, signed_in("ann", 1)), 3);
+    assert_eq!(passes(&layer, || get_from(1, "/")), 2);
+    assert_eq!(
+        layer
+            .gate()
+            .current()
+            .counts()
+            .next()
+            .unwrap()
+            .1
+            .missing_key,
+        9
+    );
+    // The second rule still goes by address, and has one request left.
+    assert_eq!(passes(&layer, signed_in("cy", 1)), 1);
+}
+
+#[test]
+fn a_custom_rejection_keeps_the_headers() {
+    let layer =
+        RateLimitLayer::from(Site::with_rule("limit = '1/min'").gate).with_rejection(|rejection| {
+            let mut response =
+                Response::new(format!("back in {:?}", rejection.retry_after().unwrap()));
+            *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+            response
+        });
+    assert_eq!(passes(&layer, || get_from(1, "/")), 1);
+    let answer = send(&layer, get_from(1, "/"));
+    assert_eq!(
+        (answer.status().as_u16(), &answer.body()[..]),
+        (503, &b"back in 60s"[..])
+    );
+    assert_eq!(header(&answer, "retry-after"), "60");
+}
+
+#[test]
+fn held_requests_reach_the_service_in_order_and_only_in_their_turn() {
+    let site = Site::with_rule("algorithm = 'leaky-bucket'\nlimit = '1/s'\nburst = 3");
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let record = service_fn(|request: Request<String>| {
+        seen.lock().unwrap().push(request.uri().to_string());
+        async { Ok::<_, Infallible>(Response::new(String::new())) }
+    });
+    let mut service = RateLimitLayer::from(site.gate.clone()).layer(record);
+    let mut call = |path| Box::pin(now(service.ready()).unwrap().call(get_from(1, path)));
+    let status =
+        |polled: Poll<Result<Response<_>, _>>| polled.map(|r| r.unwrap().status().as_u16());
+
+    let mut calls = ["/a", "/b", "/c", "/d"].map(&mut call);
+    let first_polls = calls.each_mut().map(|call| status(poll(call.as_mut())));
+    assert_eq!(
+        first_polls,
+        [
+            Poll::Ready(200),
+            Poll::Pending,
+            Poll::Pending,
+            Poll::Ready(429)
+        ]
+    );
+    assert_eq!((seen.lock().unwrap().len(), site.gate.held()), (1, 2));
+
+    let [_, mut second, mut third, _] = calls;
+    site.clock.advance(seconds(1));
+    assert_eq!(status(poll(third.as_mut())), Poll::Pending);
+    assert_eq!(status(poll(second.as_mut())), Poll::Ready(200));
+    drop(third);
+    assert_eq!(site.gate.held(), 0);
+    assert_eq!(*seen.lock().unwrap(), ["/a", "/b"]);
+}
+
+#[test]
+fn a_nested_router_is_matched_on_the_path_that_the_client_sent() {
+    let layer = RateLimitLayer::new(policy(&rule("limit = '1/h'\nmatch.path = '/api/x'")));
+    let app = Router::new().nest(
+        "/api",
+        Router::new().route("/x", get(async || "")).layer(layer),
+    );
+    let status = || {
+        now(app.clone().oneshot(get_from(1, "/api/x")))
+            .unwrap()
+            .status()
+    };
+    assert_eq!([status(), status()], [200, 429]);
+}
+
+#[test]
+fn a_reload_reaches_services_that_are_already_made() {
+    let layer = RateLimitLayer::new(policy(&rule("limit = '2/h'")));
+    let serving = layer.clone();
+    assert_eq!(passes(&serving, || get_from(1, "/")), 2);
+    layer.gate().reload(policy(&rule("limit = '5/h'")));
+    assert_eq!(passes(&serving, || get_from(1, "/")), 3);
+}
+
+#[test]
+fn rules_that_cannot_be_decided_together_are_an_error_and_not_a_pass() {
+    let leaky = rule("limit = '1/s'\nalgorithm = 'leaky-bucket'");
+    let layer = RateLimitLayer::new(policy(&(leaky.replace("'r'", "'a'") + &leaky)));
+    let lines = logged(|| assert_eq!(send(&layer, get_from(1, "/")).status(), 500));
+    assert_has(&lines[0], "leaky");
+}

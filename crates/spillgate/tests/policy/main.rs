@@ -1,0 +1,17 @@
+//! Policies, from the file to the answer, and the tower layer over them.
+
+mod calls;
+mod clients;
+mod file;
+mod headers;
+mod holding;
+mod keys;
+#[cfg(feature = "tower")]
+mod layer;
+mod matching;
+mod plans;
+mod reload;
+#[cfg(feature = "tonic")]
+mod servers;
+mod shadow;
+mod support;
