@@ -1,15 +1,16 @@
 //! The `spillgate` command.
 
+mod api;
+mod check;
 mod listener;
 mod problem;
+mod reload;
 mod serve;
 mod settings;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-
-use settings::Settings;
+use clap::{Parser, Subcommand};
 
 /// An exact, fast rate limiter
 #[derive(Parser)]
@@ -23,21 +24,21 @@ struct Cli {
 #[allow(clippy::large_enum_variant, reason = "there is one per process")]
 enum Command {
     /// Enforce limits: the decision API, forward-auth and the reverse proxy
-    Serve(Settings),
+    Serve(settings::Flags),
+    /// Validate a policy, or explain which rules and keys a request meets
+    Check(check::Check),
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command()
-        .mut_subcommand("serve", settings::with_variables)
-        .get_matches();
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let cli = Cli::parse();
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .init();
     let outcome = match cli.command {
-        Command::Serve(settings) => serve::run(settings),
+        Command::Serve(flags) => serve::run(flags),
+        Command::Check(check) => check::run(check),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,13 +1,9 @@
-//! Errors as clients see them: `application/problem+json` (RFC 9457).
+//! Errors as clients see them: `application/problem+json`.
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Response, StatusCode};
-use http_body_util::Full;
-
-const MEDIA_TYPE: &str = "application/problem+json";
+use http::{Response, StatusCode};
 
 /// A status and its cause in words.
 #[derive(Debug)]
@@ -25,33 +21,40 @@ impl Problem {
         }
     }
 
+    /// The caller's mistake.
+    pub fn invalid(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, detail)
+    }
+
+    /// Our trouble, which may pass.
+    pub fn unavailable(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+    }
+
     /// The problem as a response.
-    pub fn response(&self) -> Response<Full<Bytes>> {
-        let mut response = Response::new(Full::from(self.json()));
-        *response.status_mut() = self.status;
-        let media_type = HeaderValue::from_static(MEDIA_TYPE);
-        response.headers_mut().insert(CONTENT_TYPE, media_type);
-        response
+    pub fn response(&self) -> Response<Bytes> {
+        spillgate::http::problem(self.status, &self.detail)
     }
 
     /// A whole HTTP/1.1 response, for a connection that is dropped before it has made a request.
     pub fn on_the_wire(&self) -> Vec<u8> {
-        let json = self.json();
-        format!(
-            "HTTP/1.1 {}\r\ncontent-type: {MEDIA_TYPE}\r\ncontent-length: {}\r\n\
-             connection: close\r\n\r\n{json}",
+        let body = self.response().into_body();
+        let head = format!(
+            "HTTP/1.1 {}\r\ncontent-type: application/problem+json\r\ncontent-length: {}\r\n\
+             connection: close\r\n\r\n",
             self.status,
-            json.len(),
-        )
-        .into_bytes()
+            body.len(),
+        );
+        [head.as_bytes(), &body].concat()
     }
+}
 
-    fn json(&self) -> String {
-        let problem = serde_json::json!({
-            "title": self.status.canonical_reason(),
-            "status": self.status.as_u16(),
-            "detail": self.detail,
-        });
-        format!("{problem}\n")
+impl From<spillgate::Error> for Problem {
+    fn from(error: spillgate::Error) -> Self {
+        if error.is_invalid() {
+            Self::invalid(error.to_string())
+        } else {
+            Self::unavailable(error.to_string())
+        }
     }
 }

@@ -9,7 +9,6 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
 use tokio::io::AsyncWriteExt;
 
 use super::Options;
@@ -111,7 +110,7 @@ impl Admission {
         if !self.options.plain_http {
             return;
         }
-        let _ = stream.write(&Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).on_the_wire());
+        let _ = stream.write(&Problem::unavailable(detail).on_the_wire());
         // Closing with the request unread resets the connection, which can destroy the answer.
         if Rc::strong_count(&self.lingering) <= MAX_LINGERING
             && let Ok(mut stream) = tokio::net::TcpStream::from_std(stream)

@@ -26,9 +26,9 @@ use admission::{Admission, Slot};
 use shutdown::Stage;
 pub use shutdown::{Drain, Shutdown};
 pub use socket::Socket;
-use watch::Watches;
 #[allow(unused_imports)]
 pub use watch::Busy;
+use watch::Watches;
 pub use watch::{Timeouts, Watch};
 
 /// Connections that the kernel may queue for us; it lowers this to its own maximum.

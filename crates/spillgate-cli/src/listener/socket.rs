@@ -20,6 +20,7 @@ pub struct Socket {
     registered: Option<Waker>,
     plain_http: bool,
     lingering: bool,
+    saw_end: bool,
     _slot: Slot,
 }
 
@@ -37,6 +38,7 @@ impl Socket {
             registered: None,
             plain_http,
             lingering: false,
+            saw_end: false,
             _slot: slot,
         })
     }
@@ -75,6 +77,14 @@ impl AsyncRead for Socket {
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_read(cx, buf));
         if buf.filled().len() > before {
             self.watch.note_read();
+        } else if matches!(poll, Poll::Ready(Ok(())))
+            && self.watch.is_busy()
+            && !std::mem::replace(&mut self.saw_end, true)
+        {
+            // hyper takes the end of input for a client that has left, and drops its request. Some
+            // clients only close their side after sending, so first allow for an instant answer.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
         poll
     }

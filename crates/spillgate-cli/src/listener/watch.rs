@@ -133,7 +133,7 @@ impl Watch {
         self.0.sweeps_awaited.store(0, Relaxed);
     }
 
-    fn is_busy(&self) -> bool {
+    pub(super) fn is_busy(&self) -> bool {
         self.0.requests.load(Relaxed) > 0
     }
 

@@ -1,40 +1,75 @@
-//! `spillgate serve`.
+//! `spillgate serve`: puts the store, the policy and the ports together.
 
-use std::convert::Infallible;
+mod announce;
+
 use std::sync::Arc;
-use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use spillgate::policy::Gate;
+use spillgate::{MemoryStore, Store};
 
-use crate::listener::{Connection, Drain, Listeners, Options, Timeouts};
-use crate::problem::Problem;
-use crate::settings::Settings;
+use crate::api::{self, Access};
+use crate::listener::{Drain, Listeners, Options, Timeouts};
+use crate::reload::Reloader;
+use crate::settings::{Flags, Loaded, ProcessSettings};
+
+/// File descriptors kept back from clients: for the runtimes, the store, files and refusals.
+const SPARE_DESCRIPTORS: u64 = 128;
 
 /// Serves until a signal ends it.
-pub fn run(settings: Settings) -> anyhow::Result<()> {
-    let threads = (settings.threads).map_or_else(std::thread::available_parallelism, Ok)?;
+pub fn run(flags: Flags) -> anyhow::Result<()> {
+    // First, so that it notices a change made while we start.
+    let reloader = Reloader::new(flags.clone());
+    let Loaded {
+        settings,
+        policy,
+        fixed,
+    } = flags.load()?;
+    let process = &settings.process;
+    let access = Access::new(&settings.api)?;
+
+    let threads = (process.threads).map_or_else(std::thread::available_parallelism, Ok)?;
     let mut listeners = Listeners::new(threads)?;
-    let options = Options {
-        max_connections: 10_000,
-        is_shared_peer: Arc::new(|peer| peer.is_loopback()),
-        timeouts: Timeouts::new(Duration::from_secs(10)),
-        plain_http: true,
-    };
-    let address = listeners.listen(settings.listen, options, || answer)?;
-    println!("Decision API: http://{address}\nReady.");
+    let mut announcements = announce::policy(&policy);
+
+    let max_bytes = process.max_memory.as_u64().try_into()?;
+    let store = Store::from(MemoryStore::builder().max_bytes(max_bytes).build());
+    announcements.push(format!("Store: memory, up to {}", process.max_memory));
+
+    let gate = Gate::new(policy, store);
+    let options = port_options(process, &gate, 1);
+
+    let address = api::listen(&mut listeners, settings.api.listen, access, &gate, options)?;
+    announcements.extend(announce::api(
+        address,
+        &settings.api,
+        gate.current().policy(),
+    ));
+
+    reloader.start(listeners.runtime(), gate, fixed)?;
+    announce::print(&announcements);
     Ok(listeners.run(Drain {
-        delay: Duration::ZERO,
-        timeout: Duration::from_secs(25),
+        delay: process.drain_delay,
+        timeout: process.drain_timeout,
     })?)
 }
 
-async fn answer(Connection { socket, watch, .. }: Connection) {
-    let service = service_fn(|_| async {
-        let _busy = watch.busy();
-        Ok::<_, Infallible>(Problem::new(http::StatusCode::NOT_FOUND, "no such path").response())
-    });
-    let connection = http1::Builder::new().serve_connection(TokioIo::new(socket), service);
-    let _ = watch.drive(connection, |c| c.graceful_shutdown()).await;
+/// `descriptors_each` is how many file descriptors one more connection on every port would take.
+fn port_options(process: &ProcessSettings, gate: &Gate, descriptors_each: u64) -> Options {
+    let wanted = process.max_connections.get();
+    let descriptors = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    let possible = descriptors.saturating_sub(SPARE_DESCRIPTORS) / descriptors_each;
+    let max_connections = wanted.min(possible.max(1).try_into().unwrap_or(usize::MAX));
+    if max_connections < wanted {
+        tracing::warn!(
+            "accepting {max_connections} connections on each port, not {wanted}: \
+             the limit on open files (ulimit -n) is {descriptors}"
+        );
+    }
+    let gate = gate.clone();
+    Options {
+        max_connections,
+        is_shared_peer: Arc::new(move |peer| gate.current().policy().trusts(peer)),
+        timeouts: Timeouts::new(process.client_timeout),
+        plain_http: true,
+    }
 }

@@ -1,12 +1,16 @@
 //! Starts the real binary and other programs on loopback, and talks to them over real sockets.
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
+mod application;
 mod client;
+mod gateways;
 mod process;
 
 use std::time::{Duration, Instant};
 
+pub use application::Application;
 pub use client::{Client, Reply, Request};
+pub use gateways::{Gateway, shipped};
 pub use process::{Process, Server, reserve_port, spillgate};
 
 /// How long anything may take before a test gives up on it. Generous, for loaded machines.

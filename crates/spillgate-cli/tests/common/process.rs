@@ -10,7 +10,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::{Client, Reply, Request, eventually};
 
-/// The binary, with none of the caller's `SPILLGATE_*` variables.
+/// The binary, with none of the caller's `SPILLGATE_*` variables and never on a fixed port.
 pub fn spillgate() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spillgate"));
     for (name, _) in std::env::vars_os() {
@@ -18,6 +18,7 @@ pub fn spillgate() -> Command {
             command.env_remove(name);
         }
     }
+    command.env("SPILLGATE_LISTEN", "127.0.0.1:0");
     command
 }
 
@@ -132,7 +133,6 @@ impl Server {
         let directory = TempDir::new().unwrap();
         let mut command = spillgate();
         command.arg("serve").current_dir(&directory);
-        command.env("SPILLGATE_LISTEN", "127.0.0.1:0");
         prepare(&mut command, directory.path());
         let mut process = Process::spawn(&mut command);
         process.await_output("Ready.", 1);

@@ -1,0 +1,105 @@
+//! Check, peek, batch and reset.
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use hyper::body::Body;
+use spillgate::policy::{Mode, Outcome, Verdict};
+
+use super::answer::{self, DECISION_BYTES};
+use super::body::{MAX_BATCH_BYTES, MAX_CALL_BYTES};
+use super::calls::{self, Fields, Question};
+use super::{Api, Endpoint, Request, Response};
+use crate::problem::Problem;
+
+impl Api {
+    pub(super) async fn decide(
+        &self,
+        endpoint: Endpoint,
+        request: Request,
+    ) -> Result<Response, Problem> {
+        let (head, body) = request.into_parts();
+        let body = match endpoint {
+            _ if body.is_end_stream() => Bytes::new(),
+            Endpoint::Batch => self.bodies.read(body, MAX_BATCH_BYTES).await?,
+            _ => self.bodies.read(body, MAX_CALL_BYTES).await?,
+        };
+        let (query, spare) = (head.uri.query().unwrap_or_default(), head.headers);
+        let mode = match endpoint {
+            Endpoint::Check => Mode::Check,
+            Endpoint::Peek => Mode::Peek,
+            // Boxed so that a plain check does not pay for moving their state.
+            Endpoint::Batch => return Box::pin(self.batch(query, &body, spare)).await,
+            Endpoint::Reset => return Box::pin(self.reset(query, &body, spare)).await,
+        };
+        let question = Question::parse(query, &body)?;
+        let (one, several): (_, Vec<_>);
+        let calls = match &question.all {
+            None => {
+                one = [question.fields.call()];
+                &one[..]
+            }
+            Some(all) => {
+                several = all.iter().map(Fields::call).collect();
+                &several[..]
+            }
+        };
+        let enforcer = self.gate.current();
+        let verdict = match (mode, question.wait) {
+            (_, None | Some(false)) => enforcer.decide(calls, mode).await?,
+            (Mode::Check, _) => Box::pin(self.hold(enforcer.decide(calls, Mode::Wait))).await??,
+            _ => return Err(Problem::invalid("a peek cannot `wait`")),
+        };
+        let mut response = answer::json(spare, describe(&verdict, question.all.is_some()));
+        verdict.headers().apply(response.headers_mut());
+        if matches!(mode, Mode::Check) && !verdict.is_allowed() {
+            *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+        }
+        Ok(response)
+    }
+
+    async fn batch(&self, query: &str, body: &[u8], spare: HeaderMap) -> Result<Response, Problem> {
+        if !query.is_empty() {
+            return Err(Problem::invalid("a batch takes no query parameters"));
+        }
+        let fields = calls::parse_batch(body)?;
+        let calls: Vec<_> = fields.iter().map(Fields::call).collect();
+        let decisions = self.gate.current().decide_batch(&calls).await?;
+        let mut out = Vec::with_capacity(decisions.len() * DECISION_BYTES + 3);
+        out.push(b'[');
+        for decision in decisions {
+            answer::open_decision(&mut out, decision);
+            out.extend_from_slice(b"},");
+        }
+        out.pop_if(|last| *last == b',');
+        out.extend_from_slice(b"]\n");
+        Ok(answer::json(spare, out.into()))
+    }
+
+    async fn reset(&self, query: &str, body: &[u8], spare: HeaderMap) -> Result<Response, Problem> {
+        let Question { fields, all, wait } = Question::parse(query, body)?;
+        if all.is_some() || wait.is_some() || fields.cost.is_some() {
+            return Err(Problem::invalid("a reset takes no `cost`, `wait` or `all`"));
+        }
+        let body = match self.gate.current().reset(&fields.call()).await? {
+            true => "{\"existed\":true}\n",
+            false => "{\"existed\":false}\n",
+        };
+        Ok(answer::json(spare, body.into()))
+    }
+}
+
+/// With `name_rules`, a rejection also says which rules had no room.
+fn describe(verdict: &Verdict<'_>, name_rules: bool) -> Bytes {
+    let mut out = Vec::with_capacity(DECISION_BYTES);
+    answer::open_decision(&mut out, verdict.decision());
+    if name_rules && !verdict.is_allowed() {
+        let full = (verdict.rules()).filter(|it| matches!(it.outcome, Outcome::Rejected));
+        let mut names: Vec<_> = full.map(|it| it.rule.name()).collect();
+        names.sort_unstable();
+        names.dedup();
+        out.extend_from_slice(br#","rejected_by":"#);
+        out.extend_from_slice(serde_json::json!(names).to_string().as_bytes());
+    }
+    out.extend_from_slice(b"}\n");
+    out.into()
+}

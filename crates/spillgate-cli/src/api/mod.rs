@@ -1,0 +1,177 @@
+//! The private port: the decision API, forward-auth and health. This file routes.
+
+mod access;
+mod answer;
+mod body;
+mod calls;
+mod decisions;
+mod forward_auth;
+
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{ALLOW, WWW_AUTHENTICATE};
+use http::{HeaderValue, Method, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use spillgate::policy::Gate;
+
+use crate::listener::{Connection, Listeners, Options, Shutdown};
+use crate::problem::Problem;
+pub use access::{Access, Token};
+use body::Bodies;
+pub use calls::DEFAULT_RULE;
+
+/// Above what nginx accepts from a client, whose headers it passes on for forward-auth.
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+
+type Request = http::Request<Incoming>;
+type Response = http::Response<Bytes>;
+
+/// What the endpoints share. Each thread has its own copy.
+#[derive(Clone)]
+struct Api {
+    gate: Gate,
+    access: Access,
+    bodies: Bodies,
+    shutdown: Shutdown,
+}
+
+#[derive(Clone, Copy)]
+enum Endpoint {
+    Check,
+    Peek,
+    Batch,
+    Reset,
+}
+
+/// Opens the port, and returns its address.
+pub fn listen(
+    listeners: &mut Listeners,
+    address: SocketAddr,
+    access: Access,
+    gate: &Gate,
+    mut options: Options,
+) -> anyhow::Result<SocketAddr> {
+    let api = Api {
+        gate: gate.clone(),
+        access,
+        bodies: Bodies::new(options.timeouts.head),
+        shutdown: listeners.shutdown(),
+    };
+    // Every program on this machine has the same address.
+    let is_proxy = options.is_shared_peer;
+    options.is_shared_peer = Arc::new(move |peer| peer.is_loopback() || is_proxy(peer));
+    listeners.listen(address, options, move || {
+        let api = Rc::new(api.clone());
+        move |connection| Rc::clone(&api).converse(connection)
+    })
+}
+
+impl Api {
+    async fn converse(self: Rc<Self>, connection: Connection) {
+        let Connection {
+            socket,
+            peer,
+            watch,
+        } = connection;
+        let (api, peer) = (&*self, peer.ip());
+        let service = service_fn(|request| {
+            let busy = watch.busy();
+            async move {
+                let response = api.route(request, peer).await;
+                drop(busy);
+                let response = response.unwrap_or_else(error_response);
+                Ok::<_, Infallible>(response.map(Full::new))
+            }
+        });
+        let connection = http1::Builder::new()
+            // Answers are small: copying one after its head is cheaper than a vectored write.
+            .writev(false)
+            .max_header_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(socket), service);
+        // A client that breaks off or talks nonsense has had its answer from hyper.
+        let _ = watch.drive(connection, |it| it.graceful_shutdown()).await;
+    }
+
+    async fn route(&self, request: Request, peer: IpAddr) -> Result<Response, Problem> {
+        let endpoint = match request.uri().path() {
+            "/v1/check" => Endpoint::Check,
+            "/v1/batch" => Endpoint::Batch,
+            "/v1/peek" => Endpoint::Peek,
+            "/v1/reset" => Endpoint::Reset,
+            "/v1/auth" => return self.forward_auth(request.into_parts().0, peer).await,
+            "/healthz" => return Ok(probe(&request, Ok(()))),
+            "/readyz" => return Ok(probe(&request, self.readiness())),
+            _ => {
+                return Err(Problem::new(
+                    StatusCode::NOT_FOUND,
+                    "no such path; there are POST /v1/check, /v1/batch, /v1/peek and /v1/reset, \
+                     and GET /v1/auth, /healthz and /readyz",
+                ));
+            }
+        };
+        if request.method() != Method::POST {
+            return Ok(only("POST"));
+        }
+        self.access.admit_caller(request.headers())?;
+        self.decide(endpoint, request).await
+    }
+
+    fn readiness(&self) -> Result<(), Problem> {
+        if self.shutdown.has_begun() {
+            Err(Problem::unavailable("shutting down"))
+        } else if !self.gate.store().is_ready() {
+            Err(Problem::unavailable("the store has not answered yet"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs a decision that may hold its request, but not beyond the end of the drain.
+    async fn hold<T>(&self, decision: impl Future<Output = T>) -> Result<T, Problem> {
+        tokio::select! {
+            biased;
+            decided = decision => Ok(decided),
+            () = self.shutdown.out_of_time() => {
+                Err(Problem::unavailable("shutting down before this request's turn"))
+            }
+        }
+    }
+}
+
+fn probe(request: &Request, health: Result<(), Problem>) -> Response {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return only("GET, HEAD");
+    }
+    health.map_or_else(error_response, |()| {
+        answer::json(
+            Default::default(),
+            Bytes::from_static(b"{\"status\":\"ok\"}\n"),
+        )
+    })
+}
+
+fn only(methods: &'static str) -> Response {
+    let detail = format!("this path takes only {methods}");
+    let mut response = Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail).response();
+    let methods = HeaderValue::from_static(methods);
+    response.headers_mut().insert(ALLOW, methods);
+    response
+}
+
+#[cold]
+fn error_response(problem: Problem) -> Response {
+    let mut response = problem.response();
+    if response.status() == StatusCode::UNAUTHORIZED {
+        let scheme = HeaderValue::from_static("Bearer");
+        response.headers_mut().insert(WWW_AUTHENTICATE, scheme);
+    }
+    response
+}

@@ -1,0 +1,90 @@
+//! `spillgate check`: validates a policy, and explains what it would do with a request.
+
+use std::io::Write;
+use std::net::IpAddr;
+
+use anyhow::{Context, bail};
+use clap::{Arg, Args};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use spillgate::policy::HttpRequest;
+
+use crate::settings::Flags;
+
+/// It takes every flag of `serve`, so that a whole command line can be checked, but its help
+/// lists only those that shape the policy.
+#[derive(Args)]
+#[command(mut_args = hide_unless_relevant)]
+pub struct Check {
+    #[command(flatten)]
+    settings: Flags,
+
+    #[command(flatten, next_help_heading = REQUEST_HEADING)]
+    request: Example,
+}
+
+const REQUEST_HEADING: &str = "A request to explain";
+
+#[derive(Args)]
+struct Example {
+    /// Method and path or URL, such as 'POST /login' or 'https://example.com/api?page=2'
+    #[arg(long, value_name = "REQUEST", value_parser = request_line)]
+    request: Option<(Method, Uri)>,
+
+    /// A header of the request, such as 'X-Api-Key: abc'; may be repeated
+    #[arg(long, short = 'H', value_name = "HEADER", value_parser = header_line, requires = "request")]
+    header: Vec<(HeaderName, HeaderValue)>,
+
+    /// The address that it comes from
+    #[arg(
+        long,
+        value_name = "IP",
+        default_value = "192.0.2.1",
+        requires = "request"
+    )]
+    peer: IpAddr,
+}
+
+fn hide_unless_relevant(arg: Arg) -> Arg {
+    let relevant = Flags::is_policy(&arg) || arg.get_help_heading() == Some(REQUEST_HEADING);
+    arg.hide(!relevant)
+}
+
+/// Prints the policy in words, or what the request meets. Charges nothing and opens no store.
+pub fn run(check: Check) -> anyhow::Result<()> {
+    let loaded = check.settings.load()?;
+    let report = match check.request.request {
+        Some((method, uri)) => {
+            let mut request = http::Request::new(());
+            (*request.method_mut(), *request.uri_mut()) = (method, uri);
+            *request.headers_mut() = HeaderMap::from_iter(check.request.header);
+            let request = HttpRequest::from_http(&request, Some(check.request.peer));
+            loaded.policy.explain(&request).to_string()
+        }
+        None => format!("The policy is valid. It enforces:\n{}", loaded.policy),
+    };
+    // Only a warning: the token is a secret, and so is seldom at hand where files are checked.
+    if let Err(error) = crate::api::Access::new(&loaded.settings.api) {
+        eprintln!("warning: serve would not start: {error}");
+    }
+    // Whoever closed the pipe has read enough.
+    let _ = writeln!(std::io::stdout(), "{}", report.trim_end());
+    Ok(())
+}
+
+fn request_line(text: &str) -> anyhow::Result<(Method, Uri)> {
+    let (method, target) = match text.split_whitespace().collect::<Vec<_>>()[..] {
+        [target] => ("GET", target),
+        [method, target] => (method, target),
+        [method, target, version] if version.starts_with("HTTP/") => (method, target),
+        _ => bail!("expected a method and a path, such as 'POST /login'"),
+    };
+    if !target.starts_with('/') && !target.contains("://") {
+        bail!("{target:?} is neither a path, which starts with /, nor a URL");
+    }
+    Ok((method.parse()?, target.parse()?))
+}
+
+fn header_line(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
+    let (name, value) = text.split_once(':').context("expected 'Name: value'")?;
+    Ok((name.trim().parse()?, value.trim().parse()?))
+}

@@ -1,0 +1,59 @@
+//! What `serve` prints when it starts.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use spillgate::policy::Policy;
+
+use crate::api::DEFAULT_RULE;
+use crate::settings::ApiSettings;
+
+const MAX_POLICY_LINES: usize = 30;
+const ESCAPED_IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// What is enforced, in words.
+pub fn policy(policy: &Policy) -> Vec<String> {
+    let words = policy.to_string();
+    let mut words = words.lines().map(|line| format!("  {line}"));
+    let mut lines = vec![format!("Spillgate {} enforces:", env!("CARGO_PKG_VERSION"))];
+    lines.extend(words.by_ref().take(MAX_POLICY_LINES));
+    if words.next().is_some() {
+        let rules = policy.rules().len();
+        lines.push(format!("  … `spillgate check` lists all {rules} rules"));
+    }
+    lines
+}
+
+/// Where the decision API is, and a call that works as it stands.
+pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> [String; 2] {
+    let mut reachable = address;
+    if address.ip().is_unspecified() {
+        reachable.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    let (guard, header) = match settings.token {
+        Some(_) => (
+            " (needs the token)",
+            r#" -H "Authorization: Bearer $SPILLGATE_TOKEN""#,
+        ),
+        None if address.ip().is_loopback() => ("", ""),
+        None => (" (open to whoever can connect)", ""),
+    };
+    let rule = match policy.rules().first() {
+        Some(first) if policy.rule(DEFAULT_RULE).is_none() => {
+            let name = utf8_percent_encode(first.name(), ESCAPED_IN_QUERY);
+            format!("rule={name}&")
+        }
+        _ => String::new(),
+    };
+    [
+        format!("Decision API: http://{address}{guard}"),
+        format!("  curl -i -X POST{header} 'http://{reachable}/v1/check?{rule}key=alice'"),
+    ]
+}
+
+/// Prints the lines, and the word that scripts can wait for.
+pub fn print(lines: &[String]) {
+    // A closed standard output is no reason not to serve.
+    let _ = writeln!(std::io::stdout(), "{}\nReady.", lines.join("\n"));
+}
