@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::path::Readings;
+use super::path::{Readings, segments};
 use super::words::list;
 use super::{Match, Policy};
 use crate::http::HttpRequest;
@@ -25,9 +25,9 @@ impl Policy {
             (Some(client), _) => format!("client: {client}"),
             (None, _) => "client: unknown".to_owned(),
         }];
-        let paths = Vec::from_iter(Readings::of(request.path).iter().map(|path| match path {
-            [] => "/".to_owned(),
-            _ => printable(&String::from_utf8_lossy(path)),
+        let paths = Vec::from_iter(Readings::of(request.path).iter().map(|path| {
+            let path = Vec::from_iter(segments(path)).join(&b'/');
+            format!("/{}", printable(&String::from_utf8_lossy(&path)))
         }));
         lines.push(format!("path: {}", paths.join(" or ")));
         let header_lines = lines.len();
