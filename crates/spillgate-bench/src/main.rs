@@ -2,13 +2,19 @@
 //!
 //! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
 
+mod layer;
 mod library;
+mod rules;
 
 use anyhow::{Result, bail};
 
 type Suite = fn(&[String]) -> Result<()>;
 
-const SUITES: &[(&str, Suite)] = &[("library", library::speed)];
+const SUITES: &[(&str, Suite)] = &[
+    ("library", library::speed),
+    ("layer", layer::run),
+    ("rules", rules::run),
+];
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
