@@ -2,8 +2,10 @@
 //!
 //! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
 
+mod http;
 mod layer;
 mod library;
+mod load;
 mod rules;
 
 use anyhow::{Result, bail};
@@ -14,6 +16,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("library", library::speed),
     ("layer", layer::run),
     ("rules", rules::run),
+    ("http", http::run),
 ];
 
 fn main() -> Result<()> {

@@ -1,0 +1,141 @@
+//! For suites that load a server over loopback: the server on one core, wrk on another. Linux only.
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const SERVER_CORE: &str = "0";
+const CLIENT_CORE: &str = "1";
+
+/// Builds the release binary and returns its path. `SPILLGATE_BENCH_BINARY` names another.
+pub fn spillgate_binary() -> Result<PathBuf> {
+    if let Some(path) = std::env::var_os("SPILLGATE_BENCH_BINARY") {
+        return Ok(path.into());
+    }
+    let status = Command::new(env!("CARGO"))
+        .args(["build", "--quiet", "--release", "-p", "spillgate-cli"])
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .status()?;
+    ensure!(status.success(), "cannot build spillgate");
+    let profiles = std::env::current_exe()?;
+    let profiles = profiles.ancestors().nth(2).context("no target directory")?;
+    Ok(profiles.join("release/spillgate"))
+}
+
+/// A loopback address that nothing listens on.
+pub fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+}
+
+/// A one-process server, pinned to its core and killed when dropped.
+pub struct Server {
+    child: Child,
+    address: SocketAddr,
+}
+
+/// What one run of wrk achieved.
+#[derive(Clone, Copy)]
+pub struct Run {
+    /// Answers per second.
+    pub rate: f64,
+    /// The server's CPU time for each, kernel included, in microseconds.
+    pub cpu_micros: f64,
+    /// The share of answers with an error status.
+    pub refused: f64,
+}
+
+impl Server {
+    /// Runs `program` in `directory` and waits until it listens on `address`.
+    pub fn start(
+        program: impl AsRef<Path>,
+        args: &[&str],
+        directory: &Path,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        let program = program.as_ref();
+        let child = pinned(SERVER_CORE, program)
+            .args(args)
+            .current_dir(directory)
+            .stdout(Stdio::null())
+            .spawn()
+            .context("cannot run taskset")?;
+        let mut server = Self { child, address };
+        let start = Instant::now();
+        while TcpStream::connect(address).is_err() {
+            if server.child.try_wait()?.is_some() || start.elapsed().as_secs() > 30 {
+                bail!("{} did not start", program.display());
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(server)
+    }
+
+    /// Loads it from 64 connections with the requests of a wrk script.
+    pub fn load(&self, script: &Path, seconds: u32) -> Result<Run> {
+        let cpu_before = self.cpu_time()?;
+        let output = pinned(CLIENT_CORE, Path::new("wrk"))
+            .args(["-t1", "-c64", &format!("-d{seconds}s"), "-s"])
+            .arg(script)
+            .arg(format!("http://{}", self.address))
+            .output()?;
+        let cpu = self.cpu_time()? - cpu_before;
+        let report = String::from_utf8_lossy(&output.stdout);
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success() && complaint.is_empty() && !report.contains("Socket errors"),
+            "wrk failed: {complaint}{report}"
+        );
+        let number = |label: &str| {
+            let line = report.lines().find(|line| line.contains(label))?;
+            (line.split_whitespace()).find_map(|word| word.parse::<f64>().ok())
+        };
+        let answers = number("requests in").context("wrk gave no count")?;
+        Ok(Run {
+            rate: number("Requests/sec").context("wrk gave no rate")?,
+            cpu_micros: cpu.as_secs_f64() * 1e6 / answers,
+            refused: number("Non-2xx").unwrap_or(0.0) / answers,
+        })
+    }
+
+    fn cpu_time(&self) -> Result<Duration> {
+        let mut nanos = 0;
+        for thread in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+            let statistics = fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanos += (statistics.split(' ').next().unwrap_or_default()).parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanos))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Run {
+    /// The median of each figure.
+    pub fn median(runs: &[Self]) -> Self {
+        let median = |figure: fn(&Self) -> f64| {
+            let mut figures: Vec<_> = runs.iter().map(figure).collect();
+            figures.sort_by(f64::total_cmp);
+            figures[figures.len() / 2]
+        };
+        Self {
+            rate: median(|run| run.rate),
+            cpu_micros: median(|run| run.cpu_micros),
+            refused: median(|run| run.refused),
+        }
+    }
+}
+
+fn pinned(core: &str, program: &Path) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", core]).arg(program);
+    command
+}
