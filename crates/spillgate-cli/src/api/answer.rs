@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use spillgate::Decision;
@@ -13,7 +12,7 @@ use super::Response;
 pub const DECISION_BYTES: usize = 112;
 
 /// A 200 response. `spare` is any map, usually the request's, whose memory can be used again.
-pub fn json(mut spare: HeaderMap, body: Bytes) -> Response {
+pub fn json(mut spare: HeaderMap, body: Vec<u8>) -> Response {
     spare.clear();
     spare.insert(
         CONTENT_TYPE,

@@ -32,7 +32,7 @@ impl Bodies {
         }
     }
 
-    pub async fn read(&self, body: Incoming, max_bytes: usize) -> Result<Bytes, Problem> {
+    pub async fn read(&self, body: &mut Incoming, max_bytes: usize) -> Result<Bytes, Problem> {
         if body.size_hint().lower() > max_bytes as u64 {
             return Err(too_large(max_bytes));
         }
@@ -43,7 +43,7 @@ impl Bodies {
         })
     }
 
-    async fn collect(&self, mut body: Incoming, max_bytes: usize) -> Result<Bytes, Problem> {
+    async fn collect(&self, body: &mut Incoming, max_bytes: usize) -> Result<Bytes, Problem> {
         let mut all = Vec::new();
         let mut borrowed = None;
         while let Some(frame) = body.frame().await {

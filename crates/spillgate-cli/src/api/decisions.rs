@@ -15,15 +15,16 @@ impl Api {
     pub(super) async fn decide(
         &self,
         endpoint: Endpoint,
-        request: Request,
+        request: &mut Request,
     ) -> Result<Response, Problem> {
-        let (head, body) = request.into_parts();
+        let body = request.body_mut();
         let body = match endpoint {
             _ if body.is_end_stream() => Bytes::new(),
             Endpoint::Batch => self.bodies.read(body, MAX_BATCH_BYTES).await?,
             _ => self.bodies.read(body, MAX_CALL_BYTES).await?,
         };
-        let (query, spare) = (head.uri.query().unwrap_or_default(), head.headers);
+        let spare = std::mem::take(request.headers_mut());
+        let query = request.uri().query().unwrap_or_default();
         let mode = match endpoint {
             Endpoint::Check => Mode::Check,
             Endpoint::Peek => Mode::Peek,
@@ -72,7 +73,7 @@ impl Api {
         }
         out.pop_if(|last| *last == b',');
         out.extend_from_slice(b"]\n");
-        Ok(answer::json(spare, out.into()))
+        Ok(answer::json(spare, out))
     }
 
     async fn reset(&self, query: &str, body: &[u8], spare: HeaderMap) -> Result<Response, Problem> {
@@ -89,7 +90,7 @@ impl Api {
 }
 
 /// With `name_rules`, a rejection also says which rules had no room.
-fn describe(verdict: &Verdict<'_>, name_rules: bool) -> Bytes {
+fn describe(verdict: &Verdict<'_>, name_rules: bool) -> Vec<u8> {
     let mut out = Vec::with_capacity(DECISION_BYTES);
     answer::open_decision(&mut out, verdict.decision());
     if name_rules && !verdict.is_allowed() {
@@ -101,5 +102,5 @@ fn describe(verdict: &Verdict<'_>, name_rules: bool) -> Bytes {
         out.extend_from_slice(serde_json::json!(names).to_string().as_bytes());
     }
     out.extend_from_slice(b"}\n");
-    out.into()
+    out
 }

@@ -2,13 +2,11 @@
 
 use std::net::IpAddr;
 
-use bytes::Bytes;
-use http::request::Parts;
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use spillgate::http::Rejection;
 use spillgate::policy::{HttpRequest, Mode};
 
-use super::{Api, Response};
+use super::{Api, Request, Response, error_response};
 use crate::problem::Problem;
 
 static DESCRIPTION: [HeaderName; 4] = [
@@ -21,22 +19,21 @@ static DESCRIPTION: [HeaderName; 4] = [
 impl Api {
     pub(super) async fn forward_auth(
         &self,
-        head: Parts,
+        request: &mut Request,
         peer: IpAddr,
     ) -> Result<Response, Problem> {
         // Other queries are not errors: Caddy passes on its client's unless it is told not to.
-        let for_nginx = head.uri.query() == Some("for=nginx");
-        let response = match Box::pin(self.judge(head, peer)).await {
+        let for_nginx = request.uri().query() == Some("for=nginx");
+        let response = match self.judge(request.headers_mut(), peer).await {
             Ok(response) if response.status().is_success() => return Ok(response),
             answer if !for_nginx => return answer,
-            answer => answer.unwrap_or_else(|problem| problem.response()),
+            answer => answer.unwrap_or_else(error_response),
         };
         Ok(wrap_for_nginx(response))
     }
 
-    async fn judge(&self, head: Parts, peer: IpAddr) -> Result<Response, Problem> {
-        let mut headers = head.headers;
-        self.access.admit_proxy(&headers)?;
+    async fn judge(&self, headers: &mut HeaderMap, peer: IpAddr) -> Result<Response, Problem> {
+        self.access.admit_proxy(headers)?;
         // Any web page can send us a plain GET, but not one with these headers.
         if !DESCRIPTION.iter().any(|name| headers.contains_key(name)) {
             return Err(Problem::invalid(
@@ -44,22 +41,22 @@ impl Api {
             ));
         }
         let enforcer = self.gate.current();
-        let request = HttpRequest::forwarded(&headers, peer)?;
+        let request = HttpRequest::forwarded(headers, peer)?;
         let verdict = match self
             .hold(enforcer.decide_request(&request, Mode::Wait))
             .await?
         {
             Ok(verdict) => verdict,
             // This answer reaches the public, so it must not name the store.
-            Err(error) => return Ok(Rejection::from(error).into_response()),
+            Err(error) => return Ok(Rejection::from(error).into_response().map(Vec::from)),
         };
         if let Some(rejection) = verdict.rejection() {
-            return Ok(rejection.into_response());
+            return Ok(rejection.into_response().map(Vec::from));
         }
         headers.clear();
-        verdict.headers().apply(&mut headers);
-        let mut response = Response::new(Bytes::new());
-        *response.headers_mut() = headers;
+        verdict.headers().apply(headers);
+        let mut response = Response::new(Vec::new());
+        *response.headers_mut() = std::mem::take(headers);
         Ok(response)
     }
 }

@@ -8,11 +8,11 @@ mod decisions;
 mod forward_auth;
 
 use std::convert::Infallible;
+use std::io::Cursor;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::header::{ALLOW, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, StatusCode};
 use http_body_util::Full;
@@ -32,7 +32,8 @@ pub use calls::DEFAULT_RULE;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 
 type Request = http::Request<Incoming>;
-type Response = http::Response<Bytes>;
+/// `Bytes` would take a second allocation to hold the same vector.
+type Response = http::Response<Vec<u8>>;
 
 /// What the endpoints share. Each thread has its own copy.
 #[derive(Clone)]
@@ -77,21 +78,23 @@ pub fn listen(
 impl Api {
     async fn converse(self: Rc<Self>, connection: Connection) {
         let Connection {
-            socket,
+            mut socket,
             peer,
             watch,
         } = connection;
         let (api, peer) = (&*self, peer.ip());
-        let service = service_fn(|request| {
+        let service = service_fn(|mut request| {
             let busy = watch.busy();
             async move {
-                let response = api.route(request, peer).await;
+                let response = api.route(&mut request, peer).await;
                 drop(busy);
                 let response = response.unwrap_or_else(error_response);
-                Ok::<_, Infallible>(response.map(Full::new))
+                Ok::<_, Infallible>(response.map(|body| Full::new(Cursor::new(body))))
             }
         });
+        socket.find_departure_on_flush();
         let connection = http1::Builder::new()
+            .half_close(true)
             // Answers are small: copying one after its head is cheaper than a vectored write.
             .writev(false)
             .max_header_size(MAX_HEAD_BYTES)
@@ -100,15 +103,15 @@ impl Api {
         let _ = watch.drive(connection, |it| it.graceful_shutdown()).await;
     }
 
-    async fn route(&self, request: Request, peer: IpAddr) -> Result<Response, Problem> {
+    async fn route(&self, request: &mut Request, peer: IpAddr) -> Result<Response, Problem> {
         let endpoint = match request.uri().path() {
             "/v1/check" => Endpoint::Check,
             "/v1/batch" => Endpoint::Batch,
             "/v1/peek" => Endpoint::Peek,
             "/v1/reset" => Endpoint::Reset,
-            "/v1/auth" => return self.forward_auth(request.into_parts().0, peer).await,
-            "/healthz" => return Ok(probe(&request, Ok(()))),
-            "/readyz" => return Ok(probe(&request, self.readiness())),
+            "/v1/auth" => return self.forward_auth(request, peer).await,
+            "/healthz" => return Ok(probe(request, Ok(()))),
+            "/readyz" => return Ok(probe(request, self.readiness())),
             _ => {
                 return Err(Problem::new(
                     StatusCode::NOT_FOUND,
@@ -151,16 +154,13 @@ fn probe(request: &Request, health: Result<(), Problem>) -> Response {
         return only("GET, HEAD");
     }
     health.map_or_else(error_response, |()| {
-        answer::json(
-            Default::default(),
-            Bytes::from_static(b"{\"status\":\"ok\"}\n"),
-        )
+        answer::json(Default::default(), "{\"status\":\"ok\"}\n".into())
     })
 }
 
 fn only(methods: &'static str) -> Response {
     let detail = format!("this path takes only {methods}");
-    let mut response = Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail).response();
+    let mut response = error_response(Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail));
     let methods = HeaderValue::from_static(methods);
     response.headers_mut().insert(ALLOW, methods);
     response
@@ -168,7 +168,7 @@ fn only(methods: &'static str) -> Response {
 
 #[cold]
 fn error_response(problem: Problem) -> Response {
-    let mut response = problem.response();
+    let mut response = problem.response().map(Vec::from);
     if response.status() == StatusCode::UNAUTHORIZED {
         let scheme = HeaderValue::from_static("Bearer");
         response.headers_mut().insert(WWW_AUTHENTICATE, scheme);

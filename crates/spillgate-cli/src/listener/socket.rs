@@ -20,7 +20,7 @@ pub struct Socket {
     registered: Option<Waker>,
     plain_http: bool,
     lingering: bool,
-    saw_end: bool,
+    flush_finds_departure: bool,
     _slot: Slot,
 }
 
@@ -38,9 +38,19 @@ impl Socket {
             registered: None,
             plain_http,
             lingering: false,
-            saw_end: false,
+            flush_finds_departure: false,
             _slot: slot,
         })
+    }
+
+    /// Makes a flush fail if the client has left while its request is in progress. For use with
+    /// hyper's `half_close(true)`, and not for tunnels.
+    ///
+    /// Without that option hyper looks for the client's departure by reading, before it has even
+    /// polled the handler. That costs a new read buffer for each request, and drops the request of
+    /// a client that merely closed its side. But hyper flushes whenever the handler is pending.
+    pub fn find_departure_on_flush(&mut self) {
+        self.flush_finds_departure = true;
     }
 
     #[inline]
@@ -77,14 +87,6 @@ impl AsyncRead for Socket {
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_read(cx, buf));
         if buf.filled().len() > before {
             self.watch.note_read();
-        } else if matches!(poll, Poll::Ready(Ok(())))
-            && self.watch.is_busy()
-            && !std::mem::replace(&mut self.saw_end, true)
-        {
-            // hyper takes the end of input for a client that has left, and drops its request. Some
-            // clients only close their side after sending, so first allow for an instant answer.
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
         }
         poll
     }
@@ -115,7 +117,13 @@ impl AsyncWrite for Socket {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.flush_finds_departure
+            && self.watch.is_busy()
+            && let Poll::Ready(0) = self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0]))?
+        {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         Poll::Ready(Ok(()))
     }
 
