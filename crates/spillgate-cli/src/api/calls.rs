@@ -1,7 +1,7 @@
 //! What a caller asks, read from JSON or a query string without copying its text.
 //!
-//! The visitors are written by hand so that every mistake gets its own message, limits apply while
-//! reading, and no message repeats a key.
+//! The visitors are written by hand so that every mistake gets its own message and limits apply while
+//! reading.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -173,7 +173,10 @@ fn from_json<'a, S: DeserializeSeed<'a>>(body: &'a [u8], seed: S) -> Result<S::V
     let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
     let parsed = (seed.deserialize(&mut json)).and_then(|value| json.end().map(|()| value));
     parsed.map_err(|error| match error.classify() {
-        serde_json::error::Category::Data => Problem::invalid(error.to_string()),
+        // These can quote the input, at any length.
+        serde_json::error::Category::Data => {
+            Problem::invalid(format!("{:.300}", error.to_string()))
+        }
         _ => Problem::invalid(format!("the body is not valid JSON: {error}")),
     })
 }

@@ -102,14 +102,17 @@ impl Watch {
         let mut registered = None;
         poll_fn(|cx| {
             self.register(cx.waker(), &mut registered);
+            let poll = connection.as_mut().poll(cx);
             // hyper would drop a request of which only a part has come.
-            if self.is_draining()
+            if poll.is_pending()
+                && self.is_draining()
                 && !self.is_mid_head()
                 && let Some(wind_down) = wind_down.take()
             {
                 wind_down(connection.as_mut());
+                cx.waker().wake_by_ref();
             }
-            connection.as_mut().poll(cx)
+            poll
         })
         .await
     }

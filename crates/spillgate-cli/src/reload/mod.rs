@@ -63,7 +63,7 @@ impl Reloader {
             }
             return;
         };
-        if !file.has_settled_anew() && !hangup {
+        if !file.is_due(hangup) {
             return;
         }
         let loaded = self.flags.load();

@@ -49,14 +49,15 @@ impl WatchedFile {
         }
     }
 
-    /// Whether there is a version that has not been read, and that is as it was at the last call.
-    pub fn has_settled_anew(&mut self) -> bool {
+    /// Whether to read the file now: nobody is writing it, and either that is `demanded` or there
+    /// is an unread version that has not changed since the last call.
+    pub fn is_due(&mut self, demanded: bool) -> bool {
         let before = std::mem::replace(&mut self.last_seen, stamp(&self.path));
         let unfinished = (self.writer.as_mut()).is_some_and(|it| it.is_at_work(&self.path));
-        if self.last_seen != before || self.last_seen == self.last_read {
+        if !demanded && (self.last_seen != before || self.last_seen == self.last_read) {
             return false;
         }
-        if unfinished && !self.said_unfinished {
+        if unfinished && (demanded || !self.said_unfinished) {
             let path = self.path.display();
             tracing::info!("keeping the old policy: {path} is still open for writing");
         }

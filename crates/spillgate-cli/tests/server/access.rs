@@ -1,6 +1,8 @@
 //! The token, and web pages in the operator's browser.
 
-use crate::common::{Request, Server, spillgate};
+use std::process::Command;
+
+use crate::common::{Application, Request, Server, spillgate};
 use crate::{assert_fails, finish, remaining};
 
 #[test]
@@ -116,4 +118,44 @@ fn a_rebound_name_is_refused_and_private_names_are_not() {
     ] {
         assert_eq!(from(host, "/v1/check?key=a").status, 200, "{host}");
     }
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn a_page_in_a_real_browser_charges_and_resets_nothing() {
+    let server = Server::start(&["--limit", "10/h"]);
+    server.post("/v1/check?key=127.0.0.1", "");
+    // An unguarded server shows that it is not the browser that stops these requests.
+    let unguarded = Application::start();
+    let page = format!(
+        r#"<script>
+        for (const base of ["http://{}", "http://{}"]) for (const [path, options] of [
+            ["/v1/reset?key=127.0.0.1", {{ method: "POST", mode: "no-cors" }}],
+            ["/v1/check", {{ method: "POST", mode: "no-cors", body: '{{"key":"127.0.0.1","cost":3}}' }}],
+            ["/v1/auth", {{ mode: "no-cors" }}],
+            ["/v1/auth", {{ headers: {{ "X-Forwarded-For": "127.0.0.1" }} }}],
+        ]) fetch(base + path, options).catch(() => {{}});
+        </script>"#,
+        server.address, unguarded.address,
+    );
+    let directory = server.directory.path();
+    std::fs::write(directory.join("page.html"), page).unwrap();
+    let mut chromium = Command::new("chromium");
+    chromium.current_dir(directory).args([
+        "--headless",
+        // Chromium's sandbox cannot start as root, and the only page is ours.
+        "--no-sandbox",
+        "--user-data-dir=profile",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        // Virtual time stands still while a request is unanswered.
+        "--virtual-time-budget=5000",
+        "--dump-dom",
+    ]);
+    let (ran, output) = finish(chromium.arg(directory.join("page.html")));
+    assert!(ran, "{output}");
+    assert_eq!(unguarded.requests(), 4);
+    assert_eq!(remaining(&server, "key=127.0.0.1"), 9);
 }

@@ -61,6 +61,8 @@ fn half_a_file_is_not_put_in_force_even_if_it_is_valid() {
     let mut file = File::create(server.policy_path()).unwrap();
     file.write_all(rule("default", "20/h").as_bytes()).unwrap();
     server.process.await_output("still open for writing", 1);
+    server.process.signal("HUP");
+    server.process.await_output("still open for writing", 2);
     assert_eq!(remaining(&server, "rule=second&key=a"), 5);
     file.write_all(rule("second", "6/h").as_bytes()).unwrap();
     drop(file);

@@ -19,8 +19,10 @@ fn held(server: &Server) -> Client {
 #[test]
 fn requests_in_progress_are_answered_and_idle_connections_closed() {
     let mut server = Server::start(&["--limit", "10/h", "--client-timeout", "1min"]);
-    let request = Request::post("/v1/check").body(r#"{"key":"a"}"#).to_bytes();
-    let mut unfinished = [10, request.len() - 3].map(|sent| {
+    let head_only = Request::post("/v1/check?key=a").to_bytes();
+    let with_body = Request::post("/v1/check").body(r#"{"key":"a"}"#).to_bytes();
+    let mut unfinished = [&head_only, &with_body].map(|request| {
+        let sent = request.len() - 3;
         let mut client = server.connect();
         client.send(&Request::get("/healthz"));
         client.write(&request[..sent]);
