@@ -148,6 +148,9 @@ fn a_page_in_a_real_browser_charges_and_resets_nothing() {
         "--user-data-dir=profile",
         "--disable-background-networking",
         "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        "--no-first-run",
         "--no-proxy-server",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         // Virtual time stands still while a request is unanswered.
