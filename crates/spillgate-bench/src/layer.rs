@@ -18,6 +18,7 @@ use axum::http::{Request, Response, StatusCode};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use spillgate::http::RateLimitLayer;
+use spillgate::policy::Policy;
 use spillgate::{Algorithm, Limit, Rate};
 use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
@@ -38,8 +39,10 @@ struct Case {
 
 pub fn run(filters: &[String]) -> Result<()> {
     println!("Nanoseconds added to a request; in brackets, as a share of tower_governor's.\n");
-    println!("| Case | service alone | tower_governor | token-bucket | sliding-counter |");
-    println!("|---|--:|--:|--:|--:|");
+    println!(
+        "| Case | service alone | tower_governor | token-bucket | sliding-counter | a rule on a path |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
     for in_router in [false, true] {
         for (clients, admitted) in [(1, true), (1_000, true), (100_000, true), (1_000, false)] {
             let label = format!(
@@ -84,6 +87,10 @@ fn row(label: &str, case: Case) -> Result<()> {
     let [bucket, counter] = [Algorithm::TokenBucket, Algorithm::SlidingCounter]
         .map(|algorithm| RateLimitLayer::new(Limit::new(algorithm, rate)));
 
+    // A lone limit takes a shortcut that a policy with anything to match does not.
+    let rule = format!("[[rule]]\nname = 'api'\nmatch.path_prefix = '/api'\nlimit = '{rate}'");
+    let policy = RateLimitLayer::new(rule.parse::<Policy>()?);
+
     let mut contenders = if case.in_router {
         let app = || Router::new().route("/api/items", get(async || "hello"));
         [
@@ -91,6 +98,7 @@ fn row(label: &str, case: Case) -> Result<()> {
             contender(app().layer(governor).with_state(())),
             contender(app().layer(bucket).with_state(())),
             contender(app().layer(counter).with_state(())),
+            contender(app().layer(policy).with_state(())),
         ]
     } else {
         let hello = service_fn(|_| ready(Ok("hello".into_response())));
@@ -99,6 +107,7 @@ fn row(label: &str, case: Case) -> Result<()> {
             contender(governor.layer(hello)),
             contender(bucket.layer(hello)),
             contender(counter.layer(hello)),
+            contender(policy.layer(hello)),
         ]
     };
 
@@ -106,7 +115,7 @@ fn row(label: &str, case: Case) -> Result<()> {
         contender(&mut (0..case.clients).map(request).collect());
     }
     let mut random = fastrand::Rng::with_seed(1);
-    let mut rounds = [const { Vec::new() }; 4];
+    let mut rounds = [const { Vec::new() }; 5];
     for _ in 0..ROUNDS {
         for (position, contender) in contenders.iter_mut().enumerate() {
             let expected = if case.admitted || position == 0 {
@@ -129,13 +138,13 @@ fn row(label: &str, case: Case) -> Result<()> {
         }
     }
 
-    let [alone, governor, bucket, counter] = rounds.map(fastest);
+    let [alone, governor, bucket, counter, policy] = rounds.map(fastest);
     // A rejected request never reaches the service, so all its time is the layer's.
     let base = if case.admitted { alone } else { 0.0 };
     let governor = governor - base;
-    let [bucket, counter] = [bucket, counter]
+    let [bucket, counter, policy] = [bucket, counter, policy]
         .map(|time| format!("{:.0} ({:.2})", time - base, (time - base) / governor));
-    println!("| {label} | {alone:.0} | {governor:.0} | {bucket} | {counter} |");
+    println!("| {label} | {alone:.0} | {governor:.0} | {bucket} | {counter} | {policy} |");
     Ok(())
 }
 

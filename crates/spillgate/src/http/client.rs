@@ -61,7 +61,8 @@ pub(crate) fn looks_proxied(request: &HttpRequest<'_>, peer: IpAddr) -> bool {
     is_private(peer) && names.any(is_forwarding)
 }
 
-fn is_private(address: IpAddr) -> bool {
+#[inline]
+pub(crate) fn is_private(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(v4) => {
             // Carrier-grade NAT space, which cloud balancers and overlay networks use too.

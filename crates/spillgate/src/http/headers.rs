@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::str::FromStr;
+
 use std::time::Duration;
 
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
 use crate::limit::choose;
-use crate::{Decision, Error, Rate};
+use crate::{Decision, Error, Limit, Rate};
 
-const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
-const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+pub(crate) const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+pub(crate) const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const LEGACY: [HeaderName; 3] = [
     HeaderName::from_static("x-ratelimit-limit"),
     HeaderName::from_static("x-ratelimit-remaining"),
@@ -57,7 +58,7 @@ impl fmt::Display for HeaderStyle {
 pub struct RateLimitHeaders {
     /// `RateLimit` and `RateLimit-Policy`.
     pub(crate) standard: Option<(HeaderValue, HeaderValue)>,
-    pub(crate) legacy: Option<[u64; 3]>,
+    pub(crate) legacy: Option<Box<[u64; 3]>>,
     pub(crate) retry_after: Option<Duration>,
 }
 
@@ -69,11 +70,11 @@ impl RateLimitHeaders {
     #[inline]
     pub fn apply(self, headers: &mut HeaderMap) {
         if let Some((state, policy)) = self.standard {
-            headers.append(RATE_LIMIT, state);
             headers.append(RATE_LIMIT_POLICY, policy);
+            headers.append(RATE_LIMIT, state);
         }
         if let Some(numbers) = self.legacy {
-            for (name, number) in LEGACY.into_iter().zip(numbers) {
+            for (name, number) in LEGACY.into_iter().zip(*numbers) {
                 headers.entry(name).or_insert_with(|| number.into());
             }
         }
@@ -100,44 +101,91 @@ pub(crate) fn policy_item(label: &str, rate: Rate) -> String {
     format!("{label};q={};w={window}", quota.min(MOST))
 }
 
-pub(crate) fn join<'a>(items: impl Iterator<Item = &'a str>) -> HeaderValue {
-    let mut list = List::default();
+/// The value of a list header.
+pub(crate) fn join(items: impl Iterator<Item = impl AsRef<[u8]>>) -> HeaderValue {
+    let mut list = SmallVec::<[u8; 256]>::new();
     for item in items {
-        list.start_item(item);
+        if !list.is_empty() {
+            list.extend_from_slice(b", ");
+        }
+        list.extend_from_slice(item.as_ref());
     }
-    list.finish()
+    value(&list)
 }
 
-/// The value of a list header, built on the stack.
-#[derive(Default)]
-pub(crate) struct List(SmallVec<[u8; 128]>);
+#[inline]
+pub(crate) fn value(text: &[u8]) -> HeaderValue {
+    HeaderValue::from_bytes(text).expect("rule names are printable ASCII")
+}
 
-impl List {
+/// As much of a decision as `RateLimit` shows.
+#[derive(Clone, Copy)]
+pub(crate) struct Quota {
+    remaining: u64,
+    /// In microseconds.
+    next_unit_after: u64,
+}
+
+impl From<&Decision> for Quota {
     #[inline]
-    fn start_item(&mut self, text: &str) {
-        if !self.0.is_empty() {
-            self.0.extend_from_slice(b", ");
+    fn from(decision: &Decision) -> Self {
+        Self {
+            remaining: decision.remaining,
+            next_unit_after: decision.next_unit_after,
         }
-        self.0.extend_from_slice(text.as_bytes());
     }
+}
 
-    /// Adds one limit to `RateLimit`. Draft 12 renamed `r` and `t` to `a` and `w`. Readers skip
-    /// what they do not know, so sending both serves old and new.
-    #[inline]
-    pub(crate) fn push_state(&mut self, label: &str, decision: &Decision) {
-        let (mut first, mut second) = (itoa::Buffer::new(), itoa::Buffer::new());
-        let available = first.format(decision.remaining());
-        let window = second.format(whole_seconds(decision.next_unit_after()));
-        self.start_item(label);
-        for piece in [
-            ";a=", available, ";w=", window, ";r=", available, ";t=", window,
+/// One limit in `RateLimit`. Every request makes one, so it is built from copies of a fixed size,
+/// which cost far less than the general kind.
+pub(crate) struct StateItem {
+    /// Room for the longest rule name and period, and four parameters.
+    text: [u8; 160],
+    length: usize,
+}
+
+impl StateItem {
+    /// Draft 12 renamed `r` and `t` to `a` and `w`. Readers skip what they do not know, so sending
+    /// both serves old and new.
+    #[inline(always)]
+    pub(crate) fn new(label: &str, quota: Quota) -> Self {
+        let mut item = Self {
+            text: [0; 160],
+            length: label.len(),
+        };
+        item.text[..label.len()].copy_from_slice(label.as_bytes());
+        let available = digits(quota.remaining);
+        let window = digits(quota.next_unit_after.div_ceil(1_000_000));
+        for (name, (digits, count)) in [
+            (b'a', available),
+            (b'w', window),
+            (b'r', available),
+            (b't', window),
         ] {
-            self.0.extend_from_slice(piece.as_bytes());
+            let parameter = digits << 24 | u128::from(u32::from_le_bytes([b';', name, b'=', 0]));
+            item.text[item.length..][..16].copy_from_slice(&parameter.to_le_bytes());
+            item.length += 3 + count;
         }
+        item
     }
+}
 
+impl AsRef<[u8]> for StateItem {
     #[inline]
-    pub(crate) fn finish(&self) -> HeaderValue {
-        HeaderValue::from_bytes(&self.0).expect("rule names are printable ASCII")
+    fn as_ref(&self) -> &[u8] {
+        &self.text[..self.length]
+    }
+}
+
+/// Up to 13 decimal digits, the first in the lowest byte, and how many there are.
+#[inline(always)]
+fn digits(number: u64) -> (u128, usize) {
+    let (mut rest, mut digits, mut count) = (number.min(Limit::MAX_COUNT), 0, 0);
+    loop {
+        digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
+        (rest, count) = (rest / 10, count + 1);
+        if rest == 0 {
+            return (digits, count);
+        }
     }
 }

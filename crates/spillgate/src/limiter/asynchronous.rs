@@ -160,6 +160,14 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(decision)
     }
 
+    /// [`check`](Self::check) with no future to build, or `None` if the store is not in memory.
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn check_in_memory(&self) -> Option<Decision> {
+        let (store, item) = self.filed();
+        Some(store.apply(Op::Check, &item))
+    }
+
     #[inline(always)]
     fn filed(&self) -> (&'a MemoryStore, Item) {
         let local = &self.limiter.local;

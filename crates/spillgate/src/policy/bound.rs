@@ -98,7 +98,7 @@ impl BoundRule {
         let tiers = rule.tiers.iter().map(|tier| {
             let limits = Vec::from_iter(tier.iter().map(|limit| bind(limit, tier.len() == 1)));
             BoundTier {
-                policy_header: headers::join(limits.iter().map(|l| l.policy_item.as_str())),
+                policy_header: headers::join(limits.iter().map(|l| &l.policy_item)),
                 may_hold: limits.iter().any(|limit| !limit.max_delay.is_zero()),
                 limits,
             }

@@ -1,6 +1,6 @@
 //! Decisions asked for by rule name and key, with no HTTP request to match.
 
-use super::enforcer::{Charges, requests};
+use super::enforcer::{Charges, requests, settle_at_once};
 use super::key::KeyText;
 use super::rule::Tier;
 use super::words::{quoted, suggest};
@@ -51,7 +51,9 @@ impl Enforcer {
         for call in calls {
             self.add(&self.resolve(call)?, mode, &mut verdict, &mut charges);
         }
-        self.settle(&charges, mode, &mut verdict).await?;
+        if !settle_at_once(&charges, mode, &mut verdict) {
+            self.settle(&charges, mode, &mut verdict).await?;
+        }
         Ok(verdict)
     }
 

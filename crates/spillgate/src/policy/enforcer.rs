@@ -1,9 +1,7 @@
 //! The decision path: from the rules that something meets to a verdict.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -37,13 +35,15 @@ pub struct Enforcer {
     pub(super) policy: Policy,
     pub(super) rules: Vec<BoundRule>,
     pub(super) lasting: Arc<Lasting>,
+    #[cfg(feature = "tower")]
+    pub(super) is_lone_limit: bool,
 }
 
 /// What one policy hands on to the next.
 #[derive(Default)]
 pub(super) struct Lasting {
     pub(super) held: AtomicUsize,
-    warnings: Warnings,
+    pub(super) warnings: Warnings,
 }
 
 type Requests<'e> = SmallVec<[Request<'e, AsyncLimiter>; 2]>;
@@ -54,6 +54,7 @@ pub(super) struct Charges<'e> {
     pub(super) enforced: Requests<'e>,
     shadow: Vec<Request<'e, AsyncLimiter>>,
     may_hold: bool,
+    meets_shadow: bool,
 }
 
 impl Enforcer {
@@ -66,6 +67,8 @@ impl Enforcer {
             BoundRule::new(rule, store, tallies.unwrap_or_default())
         };
         Self {
+            #[cfg(feature = "tower")]
+            is_lone_limit: store.is_memory() && policy.is_lone_limit(),
             rules: policy.rules.iter().map(bind).collect(),
             lasting: before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting)),
             policy,
@@ -111,33 +114,40 @@ impl Enforcer {
         let (mut verdict, mut charges) = (Verdict::new(self), Charges::default());
         self.prepare(request, mode, observe, &mut verdict, &mut charges);
         self.watch(request, mode, &verdict);
-        let settled = self.settle(&charges, mode, &mut verdict).await;
-        settled.inspect_err(|error| self.lasting.warnings.undecidable(error))?;
+        if !settle_at_once(&charges, mode, &mut verdict) {
+            let settled = self.settle(&charges, mode, &mut verdict).await;
+            settled.inspect_err(|error| self.lasting.warnings.undecidable(error))?;
+        }
         Ok(verdict)
     }
 
-    /// [`Mode::Wait`] with no future to keep, for a memory store. `None`, with nothing charged or
-    /// counted, if the request meets a rule that may hold it.
-    #[cfg_attr(not(feature = "tower"), expect(dead_code))]
+    /// [`Mode::Wait`] with no future to keep. For a memory store only. `None`, with nothing
+    /// charged or counted, if the request meets a rule that may hold it.
+    ///
+    /// The caller lends the verdict, because moving one costs as much as the decision.
+    #[cfg(feature = "tower")]
     #[inline]
-    pub(crate) fn decide_unless_held<T>(
-        &self,
+    pub(crate) fn decide_at_once<'e>(
+        &'e self,
         request: &HttpRequest<'_>,
-        read: impl FnOnce(Result<&Verdict<'_>, &Error>) -> T,
-    ) -> Option<T> {
-        let (mut verdict, mut charges) = (Verdict::new(self), Charges::default());
-        self.prepare(request, Mode::Wait, |_| {}, &mut verdict, &mut charges);
+        verdict: &mut Verdict<'e>,
+    ) -> Option<Result<(), Error>> {
+        use std::task::{Context, Poll, Waker};
+
+        let mut charges = Charges::default();
+        self.prepare(request, Mode::Wait, |_| {}, verdict, &mut charges);
         if charges.may_hold {
             return None;
         }
-        self.watch(request, Mode::Wait, &verdict);
-        let settled = pin!(self.settle(&charges, Mode::Wait, &mut verdict))
-            .poll(&mut Context::from_waker(Waker::noop()));
-        let Poll::Ready(settled) = settled else {
+        self.watch(request, Mode::Wait, verdict);
+        if settle_at_once(&charges, Mode::Wait, verdict) {
+            return Some(Ok(()));
+        }
+        let settling = std::pin::pin!(self.settle(&charges, Mode::Wait, verdict));
+        let Poll::Ready(settled) = settling.poll(&mut Context::from_waker(Waker::noop())) else {
             unreachable!("a memory store answers at the first poll");
         };
-        let settled = settled.inspect_err(|error| self.lasting.warnings.undecidable(error));
-        Some(read(settled.as_ref().map(|()| &verdict)))
+        Some(settled.inspect_err(|error| self.lasting.warnings.undecidable(error)))
     }
 
     #[inline]
@@ -168,6 +178,7 @@ impl Enforcer {
         charges: &mut Charges<'e>,
     ) {
         let is_shadow = met.rule.is_shadow;
+        charges.meets_shadow |= is_shadow;
         let standing = match (met.refusal, met.tier) {
             (Some(_), _) if is_shadow => Standing::ShadowRefusing,
             (Some(refusal), _) => {
@@ -227,13 +238,15 @@ impl Enforcer {
         }
         let requests = &charges.enforced[..];
         // The rare paths are boxed, so that the common one has a small future to move.
-        verdict.enforced = match mode {
-            _ if requests.is_empty() => None,
-            Mode::Peek => Some(AsyncLimiter::peek_all(requests).await?),
-            Mode::Wait if charges.may_hold => Some(Box::pin(self.hold(requests)).await?),
-            _ => Some(AsyncLimiter::check_all(requests).await?),
-        };
-        if verdict.met.iter().any(|met| met.standing.is_shadow()) {
+        if !requests.is_empty() {
+            let decisions = match mode {
+                Mode::Peek => AsyncLimiter::peek_all(requests).await,
+                Mode::Wait if charges.may_hold => Box::pin(self.hold(requests)).await,
+                _ => AsyncLimiter::check_all(requests).await,
+            };
+            verdict.enforced = decisions?.0;
+        }
+        if charges.meets_shadow {
             Box::pin(self.settle_shadows(&charges.shadow, mode, verdict)).await;
         }
         Ok(())
@@ -282,6 +295,27 @@ impl Enforcer {
             }
         }
     }
+}
+
+/// Settles the commonest case, one limit in memory, without the cost of a set or a future. Returns
+/// whether it did.
+#[inline(always)]
+pub(super) fn settle_at_once(charges: &Charges<'_>, mode: Mode, verdict: &mut Verdict<'_>) -> bool {
+    let is_plain_check = match mode {
+        Mode::Check | Mode::Book => true,
+        Mode::Wait => !charges.may_hold,
+        Mode::Peek => false,
+    };
+    if let [request] = &charges.enforced[..]
+        && is_plain_check
+        && !charges.meets_shadow
+        && verdict.refusal.is_none()
+        && let Some(decision) = request.check_in_memory()
+    {
+        verdict.enforced.push(decision);
+        return true;
+    }
+    false
 }
 
 #[inline]

@@ -120,6 +120,9 @@ impl Changes {
                 }
             }
         }
+        if old.ipv6_prefix() != new.ipv6_prefix() {
+            afresh.push("every limit on an IPv6 client".to_owned());
+        }
         Self {
             added: only_in(new, old),
             removed: only_in(old, new),

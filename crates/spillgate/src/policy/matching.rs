@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use http::HeaderName;
 
-use super::index::Candidates;
+use super::index::{Candidate, Candidates};
 use super::key::{self, KeySource, KeyText, Part};
-use super::path::{Readings, segments};
+use super::path::{Pattern, Readings, segments};
 use super::rule::{Rule, Tier};
 use super::{Policy, Refusal};
 use crate::Limit;
@@ -108,8 +108,8 @@ impl Policy {
                 policy: self,
                 request,
                 client,
-                path: readings.get(candidate.reading as usize).unwrap_or_default(),
-                pattern: candidate.pattern as usize,
+                readings: &readings,
+                candidate: *candidate,
             };
             let mut met = Match::new(index, rule);
             met.refusal = reader.fill(&mut met).err();
@@ -148,9 +148,8 @@ struct Reader<'r, 'a> {
     policy: &'r Policy,
     request: &'r HttpRequest<'a>,
     client: Option<IpAddr>,
-    /// The reading of the path that matched, and which of the rule's patterns it matched.
-    path: &'a [u8],
-    pattern: usize,
+    readings: &'a Readings<'a>,
+    candidate: Candidate,
 }
 
 impl<'a> Reader<'_, 'a> {
@@ -197,12 +196,25 @@ impl<'a> Reader<'_, 'a> {
             (KeySource::Header(name), _) => key::from_header(self.request, name),
             (KeySource::Cookie(name), _) => key::from_cookie(self.request, name),
             (KeySource::Query(name), _) => key::from_query(self.request, name),
-            (KeySource::Path(name), _) => {
-                let position = rule.conditions.paths[self.pattern].position_of(name);
-                let value = position.and_then(|position| segments(self.path).nth(position));
-                value.map(Part::from).ok_or(Refusal::MissingKey)
-            }
+            (KeySource::Path(name), _) => self.path_parameter(rule, name),
         }
+    }
+
+    fn path_parameter(&self, rule: &Rule, name: &str) -> Result<Part<'a>, Refusal> {
+        let patterns = &rule.conditions.paths;
+        let read =
+            |pattern: &Pattern, path: &'a [u8]| segments(path).nth(pattern.position_of(name)?);
+        let path = self.readings.get(self.candidate.reading as usize);
+        let value = path.and_then(|path| read(&patterns[self.candidate.pattern as usize], path));
+        // With `..`, a client could show us one value and a literal-minded service another.
+        let shows_another = |path| {
+            let mut matching = patterns.iter().filter(|pattern| pattern.matches(path));
+            matching.any(|pattern| read(pattern, path) != value)
+        };
+        if self.readings.climbs() && self.readings.iter().any(shows_another) {
+            return Err(Refusal::AmbiguousKey);
+        }
+        value.map(Part::from).ok_or(Refusal::MissingKey)
     }
 
     #[inline]

@@ -36,6 +36,8 @@ mod file;
 mod gate;
 mod index;
 mod key;
+#[cfg(feature = "tower")]
+mod lone;
 mod matching;
 mod path;
 mod rule;

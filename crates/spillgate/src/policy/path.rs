@@ -62,6 +62,13 @@ impl<'a> Readings<'a> {
         }
     }
 
+    /// Whether the path has a `..`, which no honest client sends.
+    #[inline]
+    pub(super) fn climbs(&self) -> bool {
+        let climbs = |path: &Vec<u8>| segments(path).any(|segment| segment == b"..");
+        matches!(self, Self::Rewritten(readings) if readings.iter().any(climbs))
+    }
+
     #[inline]
     pub(super) fn iter(&self) -> impl Iterator<Item = &[u8]> {
         (0..).map_while(|index| self.get(index))
@@ -150,13 +157,21 @@ impl Pattern {
         self.segments.iter().position(is_it)
     }
 
+    pub(super) fn matches(&self, reading: &[u8]) -> bool {
+        let mut sent = segments(reading);
+        let all_agree = self.segments.iter().all(|own| match (own, sent.next()) {
+            (Segment::Literal(own), Some(sent)) => own == sent,
+            (_, sent) => sent.is_some(),
+        });
+        all_agree && (self.is_prefix || sent.next().is_none())
+    }
+
     /// Whether some path matches both patterns.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let reaches = |short: &Self, long: &Self| {
             short.is_prefix || short.segments.len() >= long.segments.len()
         };
-        let agree =
-            |pair| !matches!(pair, (&Segment::Literal(ref a), &Segment::Literal(ref b)) if a != b);
+        let agree = |pair: (&Segment, &Segment)| !matches!(pair, (Segment::Literal(a), Segment::Literal(b)) if a != b);
         reaches(self, other)
             && reaches(other, self)
             && self.segments.iter().zip(&other.segments).all(agree)

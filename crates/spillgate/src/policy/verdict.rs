@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::bound::{BoundLimit, BoundTier};
 use super::{Enforcer, Rule};
-use crate::http::headers::{self, List, whole_seconds};
+use crate::Decision;
+use crate::decision::DecisionList;
+use crate::http::headers::{self, StateItem, whole_seconds};
 use crate::http::rejection::quota_body;
 use crate::http::{HeaderStyle, RateLimitHeaders, Rejection};
-use crate::{Decision, Decisions};
 
 /// A policy's answer to one request.
 #[must_use = "the request may have been rejected"]
@@ -18,7 +19,7 @@ pub struct Verdict<'e> {
     enforcer: &'e Enforcer,
     pub(super) met: SmallVec<[Met<'e>; 2]>,
     /// One decision for each limit of each enforced rule in `met`.
-    pub(super) enforced: Option<Decisions>,
+    pub(super) enforced: DecisionList,
     /// One for each shadow rule in `met`; `None` where the store failed.
     pub(super) shadow: Vec<Option<Decision>>,
     /// With the position of the rule that refused, if it was one rule.
@@ -40,13 +41,6 @@ pub(super) enum Standing<'e> {
     Exempt,
     Refusing,
     ShadowRefusing,
-}
-
-impl Standing<'_> {
-    #[inline]
-    pub(super) fn is_shadow(&self) -> bool {
-        matches!(self, Self::Shadow(_) | Self::ShadowRefusing)
-    }
 }
 
 /// One rule's share in a [`Verdict`].
@@ -132,11 +126,11 @@ impl fmt::Display for Refusal {
 
 impl<'e> Verdict<'e> {
     #[inline]
-    pub(super) fn new(enforcer: &'e Enforcer) -> Self {
+    pub(crate) fn new(enforcer: &'e Enforcer) -> Self {
         Self {
             enforcer,
             met: SmallVec::new(),
-            enforced: None,
+            enforced: DecisionList::new(),
             shadow: Vec::new(),
             refusal: None,
         }
@@ -145,14 +139,14 @@ impl<'e> Verdict<'e> {
     /// Whether the request may go ahead.
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.refusal.is_none() && self.enforced.as_ref().is_none_or(Decisions::is_allowed)
+        self.refusal.is_none() && self.enforced.iter().all(Decision::is_allowed)
     }
 
     /// The decisions of all enforced limits as one. `None` if no limit was asked: the request was
     /// refused, or met no rule but shadow rules and those it is exempt from.
     #[inline]
     pub fn decision(&self) -> Option<Decision> {
-        self.enforced.as_ref().map(Decisions::overall)
+        overall(&self.enforced)
     }
 
     /// Why the request was turned away, if that was not for want of quota.
@@ -169,7 +163,7 @@ impl<'e> Verdict<'e> {
         } else {
             Outcome::Uncharged
         };
-        let (mut enforced, mut shadow) = (self.decisions(), self.shadow.iter());
+        let (mut enforced, mut shadow) = (&self.enforced[..], self.shadow.iter());
         self.met.iter().map(move |met| {
             let judged = |decision: Option<Decision>, failed| match decision {
                 Some(own) if !own.is_allowed() => (failed, decision),
@@ -178,8 +172,7 @@ impl<'e> Verdict<'e> {
             let (outcome, decision) = match met.standing {
                 Standing::Enforced(tier) => {
                     let own = enforced.split_off(..tier.limits.len()).unwrap_or_default();
-                    let overall = own.iter().copied().reduce(|all, next| all.and(&next));
-                    judged(overall, Outcome::Rejected)
+                    judged(overall(own), Outcome::Rejected)
                 }
                 Standing::Shadow(_) => {
                     judged(shadow.next().copied().flatten(), Outcome::ShadowRejected)
@@ -200,44 +193,68 @@ impl<'e> Verdict<'e> {
     /// The headers that tell the client where it stands. Shadow rules are not in them.
     #[inline]
     pub fn headers(&self) -> RateLimitHeaders {
-        let mut headers = RateLimitHeaders::default();
-        if self.enforced.is_none() {
-            return headers;
-        }
         let style = self.enforcer.policy.settings.headers;
-        if matches!(style, HeaderStyle::Standard | HeaderStyle::Both) {
-            let mut state = List::default();
-            let policy = if let [
-                Met {
-                    standing: Standing::Enforced(tier),
-                    ..
-                },
-            ] = &self.met[..]
-            {
-                for (limit, decision) in tier.limits.iter().zip(self.decisions()) {
-                    state.push_state(&limit.label, decision);
-                }
-                tier.policy_header.clone()
+        let has_standard = matches!(style, HeaderStyle::Standard | HeaderStyle::Both);
+        let has_legacy = matches!(style, HeaderStyle::Legacy | HeaderStyle::Both);
+        let rejected = self
+            .enforced
+            .iter()
+            .filter(|decision| !decision.is_allowed());
+        let longest = rejected.max_by_key(|decision| decision.retry_after);
+        RateLimitHeaders {
+            standard: if has_standard {
+                self.standard_headers()
             } else {
-                let limits = self.distinct_limits();
-                for (limit, decision) in &limits {
-                    state.push_state(&limit.label, decision);
-                }
-                headers::join(limits.iter().map(|(limit, _)| limit.policy_item.as_str()))
-            };
-            headers.standard = Some((state.finish(), policy));
+                None
+            },
+            legacy: if has_legacy {
+                self.legacy_headers()
+            } else {
+                None
+            },
+            retry_after: longest.and_then(Decision::retry_after),
         }
-        if matches!(style, HeaderStyle::Legacy | HeaderStyle::Both) {
-            let tightest = self.limits().min_by_key(|(_, decision)| slack(decision));
-            headers.legacy = tightest.map(|(limit, decision)| {
-                let reset = whole_seconds(decision.reset_after());
-                [limit.limit.capacity(), decision.remaining(), reset]
-            });
+    }
+
+    #[inline(always)]
+    fn standard_headers(&self) -> Option<(HeaderValue, HeaderValue)> {
+        match (&self.met[..], &self.enforced[..]) {
+            (_, []) => None,
+            (
+                [
+                    Met {
+                        standing: Standing::Enforced(tier),
+                        ..
+                    },
+                ],
+                decisions,
+            ) => {
+                let state = match decisions {
+                    [only] => {
+                        headers::value(StateItem::new(&tier.limits[0].label, only.into()).as_ref())
+                    }
+                    _ => state_header(tier.limits.iter().zip(decisions)),
+                };
+                Some((state, tier.policy_header.clone()))
+            }
+            _ => Some(self.standard_headers_of_several()),
         }
-        if !self.is_allowed() {
-            headers.retry_after = self.decision().and_then(|overall| overall.retry_after());
-        }
-        headers
+    }
+
+    fn standard_headers_of_several(&self) -> (HeaderValue, HeaderValue) {
+        let limits = self.distinct_limits();
+        let policy = headers::join(limits.iter().map(|(limit, _)| &limit.policy_item));
+        (state_header(limits.into_iter()), policy)
+    }
+
+    fn legacy_headers(&self) -> Option<Box<[u64; 3]>> {
+        let (limit, decision) = self.limits().min_by_key(|(_, decision)| slack(decision))?;
+        let reset = whole_seconds(decision.reset_after());
+        Some(Box::new([
+            limit.limit.capacity(),
+            decision.remaining(),
+            reset,
+        ]))
     }
 
     /// The answer to send in place of the service's. `None` if the request may go ahead.
@@ -277,17 +294,12 @@ impl<'e> Verdict<'e> {
         Rejection::over_quota(body, headers)
     }
 
-    #[inline]
-    fn decisions(&self) -> &[Decision] {
-        self.enforced.as_ref().map_or(&[], Decisions::each)
-    }
-
     fn limits(&self) -> impl Iterator<Item = (&'e BoundLimit, &Decision)> {
         let limits = self.met.iter().flat_map(|met| match met.standing {
             Standing::Enforced(tier) => &tier.limits[..],
             _ => &[],
         });
-        limits.zip(self.decisions())
+        limits.zip(&self.enforced)
     }
 
     /// Names in a header must differ, so a rule that was called for several keys shows its tightest.
@@ -305,6 +317,17 @@ impl<'e> Verdict<'e> {
         }
         distinct
     }
+}
+
+#[inline]
+fn overall(decisions: &[Decision]) -> Option<Decision> {
+    decisions.iter().copied().reduce(|all, next| all.and(&next))
+}
+
+fn state_header<'l, 'd>(
+    limits: impl Iterator<Item = (&'l BoundLimit, &'d Decision)>,
+) -> HeaderValue {
+    headers::join(limits.map(|(limit, decision)| StateItem::new(&limit.label, decision.into())))
 }
 
 /// Orders decisions from the one that holds a client back most.

@@ -80,6 +80,20 @@ fn a_window_is_whole_seconds() {
 }
 
 #[test]
+fn the_longest_name_and_the_largest_numbers_fit() {
+    let name = "n".repeat(64);
+    let limits = "['1000000000000/31622399999ms', '1000000000000/s']";
+    let site = Site::new(&format!(
+        "[[rule]]\nname = '{name}'\nlimit = {limits}\ncost = 0"
+    ));
+    let most = "a=1000000000000;w=0;r=1000000000000;t=0";
+    assert_eq!(
+        header(&site.send(&request("/")), "ratelimit"),
+        format!(r#""{name}/31622399999ms";{most}, "{name}/1s";{most}"#)
+    );
+}
+
+#[test]
 fn styles_choose_the_headers() {
     for (style, has_standard, legacy) in [
         ("standard", true, ["-", "-", "-"]),

@@ -116,6 +116,20 @@ fn two_different_keys_get_no_fresh_quota() {
 }
 
 #[test]
+fn climbing_out_of_a_path_parameter_gets_no_fresh_quota() {
+    let site =
+        Site::with_rule("limit = '9/h'\nmatch.path_prefix = '/orgs/{org}'\nkey = 'path:org'");
+    for (path, status) in [
+        ("/orgs/acme/slug%2F..%2F..%2Fdecoy", 400),
+        ("/orgs/acme/../decoy", 400),
+        ("/orgs/acme/x/../y", 200),
+        ("/orgs/acme%2Fteam/y", 200),
+    ] {
+        assert_eq!(site.status(&request(path)), status, "{path}");
+    }
+}
+
+#[test]
 fn a_fixed_cost() {
     assert_eq!(
         Site::with_rule("limit = '10/h'\ncost = 3").passes_of(9, get()),

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
+use std::time::Duration;
 
 use axum::Router;
 use axum::routing::get;
@@ -45,24 +46,90 @@ fn hourly(count: u32) -> RateLimitLayer {
     RateLimitLayer::new(Limit::sliding_log(format!("{count}/h").parse().unwrap()))
 }
 
+/// The layer takes a shortcut for a lone limit. Each policy here is one, or one step from it.
 #[test]
 fn the_layer_answers_as_the_policy_does() {
-    let text = rule("limit = ['2/min', '9/h']\nmatch.path = '/x'");
-    let (site, layer) = (
-        Site::new(&text),
-        RateLimitLayer::from(Site::new(&text).gate),
-    );
-    for (path, status) in [("/x", 200), ("/y", 200), ("//X", 200), ("/x?a", 429)] {
-        let (ours, expected) = (send(&layer, get_from(1, path)), site.send(&request(path)));
-        assert_eq!(ours.status(), status);
-        assert_eq!(ours.headers(), expected.headers());
-        let body = if status == 200 {
-            &b"hello"[..]
-        } else {
-            expected.body()
-        };
-        assert_eq!(ours.body(), body);
+    let peers = [
+        "192.0.2.1",
+        "::ffff:192.0.2.1",
+        "192.0.2.2",
+        "10.0.0.1",
+        "2001:db8::1",
+        "2001:db8::2",
+    ];
+    for (settings, fields) in [
+        ("", ""),
+        ("", "key = 'ip'\ncost = 2\nalgorithm = 'token-bucket'"),
+        ("ipv6_prefix = 128", ""),
+        ("trusted_proxies = ['10.0.0.1', '192.0.2.2']", ""),
+        ("trusted_proxies = '10.0.0.1'", "cost = 'header:x-two'"),
+        (
+            "trusted_proxies = '10.0.0.1'",
+            "plan = 'header:x-two'\nplans.2 = 'unlimited'",
+        ),
+        ("exempt_networks = '192.0.2.1'", ""),
+        ("headers = 'both'", ""),
+        ("", "exempt_networks = '192.0.2.1'"),
+        ("", "exempt_keys = '192.0.2.1'"),
+        ("", "key = 'global'"),
+        ("", "key = 'header:x-two'"),
+        ("", "match.path = '/x'"),
+        ("", "shadow = true"),
+        ("", "[[rule]]\nname = 'other'\nlimit = ['2/s', '9/h']"),
+    ] {
+        let text = format!(
+            "{settings}\n{}",
+            rule(&format!("limit = '3/min'\n{fields}"))
+        );
+        let (site, twin) = (Site::new(&text), Site::new(&text));
+        let layer = RateLimitLayer::from(twin.gate);
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut rejected = 0;
+        for _ in 0..100 {
+            let (peer, path) = (
+                random.choice(peers).unwrap(),
+                random.choice(["/x", "/y"]).unwrap(),
+            );
+            let sent = request(path).from(peer).with("x-two", "2");
+            let sent = sent.with("x-forwarded-for", random.choice(peers).unwrap());
+            let mut real = Request::get(path).body(String::new()).unwrap();
+            *real.headers_mut() = sent.headers.clone();
+
+            let ours = send(&layer.for_peer(peer.parse().unwrap()), real);
+            let mut expected = site.send(&sent);
+            if expected.status() == 200 {
+                *expected.body_mut() = "hello".into();
+            } else {
+                rejected += 1;
+            }
+            assert_eq!(format!("{ours:?}"), format!("{expected:?}"), "{text}");
+            let step = Duration::from_millis(random.u64(..3000));
+            site.clock.advance(step);
+            twin.clock.advance(step);
+        }
+        assert_eq!(rejected == 0, fields == "shadow = true", "{text}");
     }
+}
+
+#[test]
+fn a_lone_limit_warns_of_an_untrusted_proxy_too() {
+    let layer = hourly(2).for_peer([10, 0, 0, 1].into());
+    let proxied = || {
+        Request::get("/")
+            .header("x-forwarded-for", "1.1.1.1")
+            .body(String::new())
+            .unwrap()
+    };
+    let lines = logged(|| assert_eq!(passes(&layer, proxied) + passes(&layer, proxied), 2));
+    assert_has(&lines[0], "--trusted-proxies 10.0.0.1");
+}
+
+#[test]
+fn a_custom_key_replaces_the_address_of_a_lone_limit() {
+    let layer = hourly(2).with_key(|head| head.uri.query().map(str::to_owned));
+    assert_eq!(passes(&layer, || get_from(1, "/?ann")), 2);
+    assert_eq!(passes(&layer, || get_from(1, "/?bob")), 2);
+    assert_eq!(passes(&layer, || get_from(2, "/?bob")), 0);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Policies, from the file to the answer, and the tower layer over them.
 
+mod allocations;
 mod calls;
 mod clients;
 mod file;

@@ -100,6 +100,16 @@ fn a_reload_says_which_limits_start_afresh() {
 }
 
 #[test]
+fn regrouping_ipv6_clients_is_reported() {
+    let site = Site::with_rule("limit = '2/h'");
+    let changes = reload(
+        &site,
+        &format!("ipv6_prefix = 48\n{}", rule("limit = '2/h'")),
+    );
+    assert_eq!(changes.afresh(), ["every limit on an IPv6 client"]);
+}
+
+#[test]
 fn a_shadow_rule_takes_its_usage_and_counts_into_force() {
     let site = Site::with_rule("limit = '2/h'\nshadow = true");
     assert_eq!(site.passes_of(3, request("/")), 3);

@@ -5,15 +5,29 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
 
-pin_project_lite::pin_project! {
+pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit).
     #[derive(Debug)]
     pub struct ResponseBody<B> {
         #[pin]
-        inner: Option<B>,
-        // What is left to send of a rejection.
-        rejection: Option<Bytes>,
+        source: Source<B>,
+    }
+}
+
+pin_project! {
+    #[project = Projected]
+    #[derive(Debug)]
+    enum Source<B> {
+        Service {
+            #[pin]
+            body: B,
+        },
+        Rejection {
+            // Boxed, so that an admitted request's response is no larger for the wrapping.
+            unsent: Option<Box<Bytes>>,
+        },
     }
 }
 
@@ -21,15 +35,14 @@ impl<B> ResponseBody<B> {
     #[inline]
     pub(super) fn passed(body: B) -> Self {
         Self {
-            inner: Some(body),
-            rejection: None,
+            source: Source::Service { body },
         }
     }
 
     pub(super) fn rejected(body: Bytes) -> Self {
+        let unsent = (!body.is_empty()).then(|| Box::new(body));
         Self {
-            inner: None,
-            rejection: (!body.is_empty()).then_some(body),
+            source: Source::Rejection { unsent },
         }
     }
 }
@@ -49,25 +62,29 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let this = self.project();
-        match this.inner.as_pin_mut() {
-            Some(body) => body.poll_frame(cx),
-            None => Poll::Ready(this.rejection.take().map(|body| Ok(Frame::data(body)))),
+        match self.project().source.project() {
+            Projected::Service { body } => body.poll_frame(cx),
+            Projected::Rejection { unsent } => {
+                Poll::Ready(unsent.take().map(|body| Ok(Frame::data(*body))))
+            }
         }
     }
 
     #[inline]
     fn is_end_stream(&self) -> bool {
-        self.inner
-            .as_ref()
-            .map_or(self.rejection.is_none(), B::is_end_stream)
+        match &self.source {
+            Source::Service { body } => body.is_end_stream(),
+            Source::Rejection { unsent } => unsent.is_none(),
+        }
     }
 
     #[inline]
     fn size_hint(&self) -> SizeHint {
-        match (&self.inner, &self.rejection) {
-            (Some(body), _) => body.size_hint(),
-            (None, rest) => SizeHint::with_exact(rest.as_ref().map_or(0, |rest| rest.len() as u64)),
+        match &self.source {
+            Source::Service { body } => body.size_hint(),
+            Source::Rejection { unsent } => {
+                SizeHint::with_exact(unsent.as_ref().map_or(0, |body| body.len() as u64))
+            }
         }
     }
 }

@@ -7,16 +7,17 @@ use std::task::{Context, Poll, ready};
 
 use axum::extract::OriginalUri;
 use bytes::Bytes;
-use http::request::Parts;
+
 use http::{HeaderMap, Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{RateLimitLayer, ResponseBody, Shared, grpc};
 use crate::Error;
+use crate::http::headers::Quota;
 use crate::http::request::CustomKey;
 use crate::http::{HttpRequest, RateLimitHeaders, Rejection};
-use crate::policy::{Mode, Verdict};
+use crate::policy::{Current, Enforcer, Mode, Policy, Verdict};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -29,10 +30,41 @@ impl<S> RateLimit<S> {
     pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
         Self { inner, layer }
     }
+
+    #[inline(never)]
+    fn decide<B>(&mut self, enforcer: Current, mut request: Request<B>) -> State<S, B>
+    where
+        S: Service<Request<B>> + Clone,
+    {
+        let shared = &self.layer.shared;
+        let mut caller = Caller {
+            peer: self.layer.peer_of(request.extensions()),
+            key: None,
+            plan: None,
+        };
+        if shared.key.is_some() || shared.plan.is_some() {
+            let (head, body) = request.into_parts();
+            caller.key = shared.key.as_ref().map(|key| key(&head));
+            caller.plan = shared.plan.as_ref().and_then(|plan| plan(&head));
+            request = Request::from_parts(head, body);
+        }
+        if let Some(answer) = shared.decide_at_once(&enforcer, &request, &caller) {
+            return State::after(answer, &mut self.inner, request);
+        }
+        let (head, body) = request.into_parts();
+        let head = Request::from_parts(head, ());
+        // This instance is the one that was polled ready, so it goes with the request.
+        let spare = self.inner.clone();
+        let ready = std::mem::replace(&mut self.inner, spare);
+        State::Deciding {
+            decision: Box::pin(Arc::clone(shared).decide_later(enforcer, head, caller)),
+            waiting: Some((ready, body)),
+        }
+    }
 }
 
 /// The headers for the service's response, or the response to send in its place.
-type Answer = Result<RateLimitHeaders, Response<Bytes>>;
+type Answer = Result<RateLimitHeaders, Box<Response<Bytes>>>;
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
 where
@@ -47,27 +79,32 @@ where
         self.inner.poll_ready(cx)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let shared = &self.layer.shared;
-        let (head, body) = request.into_parts();
-        let caller = Caller {
-            peer: self.layer.peer_of(&head.extensions),
-            key: shared.key.as_ref().map(|key| key(&head)),
-            plan: shared.plan.as_ref().and_then(|plan| plan(&head)),
+        let shared = &*self.layer.shared;
+        let enforcer = shared.gate.current();
+        let peer = self.layer.peer_of(request.extensions());
+        let lone = match peer {
+            Some(peer) if shared.key.is_none() => enforcer.check_lone(peer, request.headers()),
+            _ => None,
         };
-        let state = match shared.decide_at_once(&head, &caller) {
-            Some(answer) => State::after(answer, &mut self.inner, head, body),
-            None => {
-                // This instance is the one that was polled ready, so it goes with the request.
-                let spare = self.inner.clone();
-                let ready = std::mem::replace(&mut self.inner, spare);
-                State::Deciding {
-                    decision: Box::pin(Arc::clone(shared).decide(head, caller)),
-                    waiting: Some((ready, body)),
+        match lone {
+            Some(decision) if decision.is_allowed() => ResponseFuture {
+                state: State::Admitted {
+                    report: Report::Lone(enforcer, (&decision).into()),
+                    response: self.inner.call(request),
+                },
+            },
+            Some(decision) => {
+                let answer = shared.answer(Ok(&enforcer.lone_verdict(decision)), request.headers());
+                ResponseFuture {
+                    state: State::after(answer, &mut self.inner, request),
                 }
             }
-        };
-        ResponseFuture { state }
+            None => ResponseFuture {
+                state: self.decide(enforcer, request),
+            },
+        }
     }
 }
 
@@ -80,47 +117,55 @@ struct Caller {
 }
 
 impl Caller {
-    #[inline]
-    fn view<'a>(&'a self, head: &'a Parts, reads_path: bool) -> HttpRequest<'a> {
-        let mut request = HttpRequest::from_parts(head, self.peer);
+    #[inline(always)]
+    fn view<'a, B>(&'a self, request: &'a Request<B>, policy: &Policy) -> HttpRequest<'a> {
+        let mut view = HttpRequest::from_http(request, self.peer);
         // A nested router strips its prefix, but rules are written for the path that clients send.
-        if reads_path && let Some(OriginalUri(uri)) = head.extensions.get() {
-            request.path = uri.path().as_bytes();
+        if policy.matches_paths()
+            && let Some(OriginalUri(uri)) = request.extensions().get()
+        {
+            view.path = uri.path().as_bytes();
         }
-        request.custom_key = match self.key.as_ref().map(Option::as_deref) {
+        view.custom_key = match self.key.as_ref().map(Option::as_deref) {
             None => CustomKey::NotUsed,
             Some(None | Some("")) => CustomKey::Missing,
             Some(Some(key)) => CustomKey::Found(key),
         };
-        request.custom_plan = self.plan.as_deref();
-        request
+        view.custom_plan = self.plan.as_deref();
+        view
     }
 }
 
 impl Shared {
     /// Decides with no allocation of a future, if there is nothing to wait for.
     #[inline]
-    fn decide_at_once(&self, head: &Parts, caller: &Caller) -> Option<Answer> {
+    fn decide_at_once<B>(
+        &self,
+        enforcer: &Enforcer,
+        request: &Request<B>,
+        caller: &Caller,
+    ) -> Option<Answer> {
         if !self.is_in_memory {
             return None;
         }
-        let enforcer = self.gate.current();
-        let request = caller.view(head, enforcer.policy().matches_paths());
-        enforcer.decide_unless_held(&request, |verdict| self.answer(verdict, &head.headers))
+        let mut verdict = Verdict::new(enforcer);
+        let decided =
+            enforcer.decide_at_once(&caller.view(request, enforcer.policy()), &mut verdict)?;
+        Some(self.answer(decided.as_ref().map(|()| &verdict), request.headers()))
     }
 
-    async fn decide(self: Arc<Self>, head: Parts, caller: Caller) -> (Answer, Parts) {
-        let enforcer = self.gate.current();
-        let request = caller.view(&head, enforcer.policy().matches_paths());
-        let verdict = enforcer.decide_request(&request, Mode::Wait).await;
-        (self.answer(verdict.as_ref(), &head.headers), head)
+    async fn decide_later(
+        self: Arc<Self>,
+        enforcer: Current,
+        head: Request<()>,
+        caller: Caller,
+    ) -> (Answer, Request<()>) {
+        let view = caller.view(&head, enforcer.policy());
+        let verdict = enforcer.decide_request(&view, Mode::Wait).await;
+        (self.answer(verdict.as_ref(), head.headers()), head)
     }
 
-    #[inline]
-    #[expect(
-        clippy::result_large_err,
-        reason = "both sides are about the same size"
-    )]
+    #[inline(always)]
     fn answer(&self, verdict: Result<&Verdict<'_>, &Error>, request: &HeaderMap) -> Answer {
         let rejection = match verdict {
             Ok(verdict) => match verdict.rejection() {
@@ -129,7 +174,7 @@ impl Shared {
             },
             Err(error) => error.clone().into(),
         };
-        Err(self.response_to(rejection, request))
+        Err(Box::new(self.response_to(rejection, request)))
     }
 
     fn response_to(&self, rejection: Rejection, request: &HeaderMap) -> Response<Bytes> {
@@ -162,30 +207,56 @@ pin_project! {
         S: Service<Request<B>>,
     {
         Deciding {
-            decision: Pin<Box<dyn Future<Output = (Answer, Parts)> + Send>>,
+            decision: Pin<Box<dyn Future<Output = (Answer, Request<()>)> + Send>>,
             waiting: Option<(S, B)>,
         },
         Admitted {
             #[pin]
             response: S::Future,
-            headers: RateLimitHeaders,
+            report: Report,
         },
         Rejected {
-            response: Response<Bytes>,
+            response: Box<Response<Bytes>>,
         },
     }
 }
 
-impl<S: Service<Request<B>>, B> State<S, B> {
+/// What to tell an admitted client.
+enum Report {
+    Lone(Current, Quota),
+    Headers(RateLimitHeaders),
+}
+
+impl Report {
     #[inline]
-    fn after(answer: Answer, service: &mut S, head: Parts, body: B) -> Self {
+    fn add_to(&mut self, response: &mut HeaderMap) {
+        match self {
+            Self::Lone(enforcer, quota) => enforcer.report_lone(*quota, response),
+            Self::Headers(headers) => std::mem::take(headers).apply(response),
+        }
+    }
+}
+
+impl<S: Service<Request<B>>, B> State<S, B> {
+    #[inline(always)]
+    fn after(answer: Answer, service: &mut S, request: Request<B>) -> Self {
         match answer {
             Ok(headers) => Self::Admitted {
-                response: service.call(Request::from_parts(head, body)),
-                headers,
+                response: service.call(request),
+                report: Report::Headers(headers),
             },
             Err(response) => Self::Rejected { response },
         }
+    }
+
+    #[inline(never)]
+    fn poll_decision(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        if let Projected::Deciding { decision, waiting } = self.as_mut().project() {
+            let (answer, head) = ready!(decision.as_mut().poll(cx));
+            let (mut service, body) = waiting.take().expect("a decision comes once");
+            self.set(Self::after(answer, &mut service, head.map(|()| body)));
+        }
+        Poll::Ready(())
     }
 }
 
@@ -198,22 +269,19 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
-        loop {
-            match state.as_mut().project() {
-                Projected::Deciding { decision, waiting } => {
-                    let (answer, head) = ready!(decision.as_mut().poll(cx));
-                    let (mut service, body) = waiting.take().expect("a decision comes once");
-                    state.set(State::after(answer, &mut service, head, body));
-                }
-                Projected::Admitted { response, headers } => {
-                    let mut response = ready!(response.poll(cx))?;
-                    std::mem::take(headers).apply(response.headers_mut());
-                    return Poll::Ready(Ok(response.map(ResponseBody::passed)));
-                }
-                Projected::Rejected { response } => {
-                    return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::rejected)));
-                }
+        if matches!(*state, State::Deciding { .. }) {
+            ready!(state.as_mut().poll_decision(cx));
+        }
+        match state.project() {
+            Projected::Admitted { response, report } => {
+                let mut response = ready!(response.poll(cx))?.map(ResponseBody::passed);
+                report.add_to(response.headers_mut());
+                Poll::Ready(Ok(response))
             }
+            Projected::Rejected { response } => Poll::Ready(Ok(
+                std::mem::take(&mut **response).map(ResponseBody::rejected)
+            )),
+            Projected::Deciding { .. } => unreachable!("the decision has come"),
         }
     }
 }

@@ -1,0 +1,72 @@
+//! The decision path stays off the heap.
+#![expect(unsafe_code, reason = "counting allocations takes a global allocator")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use http::HeaderMap;
+use spillgate::policy::{Call, Mode};
+
+use crate::support::*;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Allocations in one run of `work`, once a first run has warmed things up.
+fn allocations(mut work: impl FnMut()) -> usize {
+    work();
+    let before = ALLOCATIONS.get();
+    work();
+    ALLOCATIONS.get() - before
+}
+
+#[test]
+fn deciding_allocates_nothing_and_the_headers_once() {
+    for limit in ["'100/s'", "['100/s', '1000/h']"] {
+        let site = Site::with_rule(&format!(
+            "limit = {limit}
+             match = {{ host = 'a.test', path = '/users/{{id}}' }}
+             key = ['header:x-key', 'path:id']
+             exempt_keys = 'a,b'"
+        ));
+        let sent = request("/users/7?a=b")
+            .with("host", "A.test:80")
+            .with("x-key", "k");
+        let enforcer = site.gate.current();
+        let decide = || now(enforcer.decide_request(&sent.view(), Mode::Wait)).unwrap();
+        assert_eq!(allocations(|| assert!(decide().decision().is_some())), 0);
+
+        let call = [Call::new("r", &["k", "7"])];
+        assert_eq!(
+            allocations(|| assert!(site.call(&call, Mode::Check).is_some())),
+            0
+        );
+
+        let mut headers = HeaderMap::with_capacity(4);
+        let with_headers = || {
+            headers.clear();
+            decide().headers().apply(&mut headers);
+        };
+        assert_eq!(allocations(with_headers), 1);
+    }
+}
