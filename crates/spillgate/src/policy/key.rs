@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::io::Write;
 use std::net::IpAddr;
+use std::ops::Deref;
 use std::str::FromStr;
 
 use http::header::{AUTHORIZATION, COOKIE, HeaderName};
@@ -47,7 +48,9 @@ impl KeySource {
                 }
             }
             Self::Header(name) => credentials(name, bytes).into(),
-            Self::Path(_) => Part::Text(bytes.to_ascii_lowercase().into()),
+            Self::Path(_) if bytes.iter().any(u8::is_ascii_uppercase) => {
+                Part::Text(bytes.to_ascii_lowercase().into())
+            }
             _ => bytes.into(),
         }
     }
@@ -220,6 +223,15 @@ impl<'a> KeyText<'a> {
         self.parts.clear();
         self.parts
             .extend([b"".as_slice().into(), Part::Client(client)]);
+    }
+
+    /// The text of each part. The key of a client that sent none is an empty part, then its address.
+    pub fn parts(&self) -> impl Iterator<Item = impl Deref<Target = [u8]>> {
+        self.parts.iter().map(|part| {
+            let mut text = SmallVec::<[u8; 64]>::new();
+            part.write_to(&mut text);
+            text
+        })
     }
 
     /// Appends the text to `out`, as the bytes that were sent.

@@ -20,6 +20,7 @@ pub struct Match<'a> {
     pub(super) key: KeyText<'a>,
     pub(super) cost: u64,
     pub(super) tier: Tier,
+    plan: Option<&'a str>,
     pub(super) lacks_key: bool,
     /// Why the rule cannot count this request.
     pub(super) refusal: Option<Refusal>,
@@ -34,6 +35,7 @@ impl<'a> Match<'a> {
             key: KeyText::default(),
             cost: rule.cost.fixed,
             tier: Tier::OWN,
+            plan: None,
             lacks_key: false,
             refusal: None,
         }
@@ -57,6 +59,11 @@ impl<'a> Match<'a> {
     /// What the request costs.
     pub fn cost(&self) -> u64 {
         self.cost
+    }
+
+    /// The plan that the request named, if the rule has one of that name.
+    pub fn plan(&self) -> Option<&'a str> {
+        self.plan
     }
 
     /// The limits that apply, after plans and overrides. None if the client is exempt.
@@ -168,7 +175,10 @@ impl<'a> Reader<'_, 'a> {
             return Ok(());
         }
         match found {
-            Ok(()) => met.tier = rule.tier_for(&met.key, self.plan(rule)),
+            Ok(()) => {
+                let (name, tier) = self.plan(rule).unzip();
+                (met.plan, met.tier) = (name, rule.tier_for(&met.key, tier));
+            }
             Err(Refusal::MissingKey) => {
                 met.lacks_key = true;
                 if rule.rejects_missing_key {
@@ -225,13 +235,13 @@ impl<'a> Reader<'_, 'a> {
 
     /// A plan that the rule does not list gets the rule's own limits.
     #[inline]
-    fn plan(&self, rule: &Rule) -> Option<Tier> {
+    fn plan(&self, rule: &Rule) -> Option<(&'a str, Tier)> {
         if rule.plans.is_empty() {
             return None;
         }
         let from_header = || str::from_utf8(self.trusted_header(rule.plan_header.as_ref())?).ok();
         let name = self.request.custom_plan.or_else(from_header)?;
-        rule.plans.get(name).copied()
+        Some((name, *rule.plans.get(name)?))
     }
 
     /// The last line of a header, if a trusted proxy sent it. A proxy that adds a line rather than

@@ -62,6 +62,35 @@ fn each_client_gets_its_own_limits() {
 }
 
 #[test]
+fn an_observer_sees_the_plan_and_the_parts_of_the_key() {
+    let enforcer = Site::new(PLANS).gate.current();
+    let observe = |sent: Sent| {
+        let mut seen = String::new();
+        let verdict = now(enforcer.decide_observed(&sent.view(), Mode::Peek, |met| {
+            let parts = met
+                .key()
+                .parts()
+                .map(|part| part.escape_ascii().to_string());
+            seen = format!("{:?} {:?}", met.plan(), Vec::from_iter(parts));
+        }));
+        assert!(verdict.unwrap().is_allowed());
+        seen
+    };
+    assert_eq!(
+        observe(with_key("k").with("x-plan", "pro")),
+        r#"Some("pro") ["k"]"#
+    );
+    assert_eq!(
+        observe(with_key("k").with("x-plan", "other")),
+        r#"None ["k"]"#
+    );
+    assert_eq!(
+        observe(from("2001:db8::1")),
+        r#"None ["", "2001:db8::/64"]"#
+    );
+}
+
+#[test]
 fn changing_plan_keeps_usage() {
     let site = Site::new(PLANS);
     assert_eq!(site.passes_of(9, with_key("k")), 2);
