@@ -135,7 +135,11 @@ impl Enforcer {
             return Err(Error::invalid(format!("a cost is at most {most}")));
         }
         met.key = KeyText::given(&rule.key, call.key, policy.ipv6_prefix());
-        met.tier = rule.tier_for(&met.key, plan);
+        met.tier = if policy.exempts_key(rule, call.key) {
+            Tier::Unlimited
+        } else {
+            rule.tier_for(&met.key, plan)
+        };
         Ok(met)
     }
 }

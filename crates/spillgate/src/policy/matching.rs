@@ -125,6 +125,26 @@ impl Policy {
         Ok(())
     }
 
+    #[inline]
+    pub(super) fn exempts(&self, rule: &Rule, client: IpAddr) -> bool {
+        self.settings.exempt_networks.contains(client) || rule.exempt_networks.contains(client)
+    }
+
+    /// Whether `key`, given by a caller of a rule that goes by address, is in an exempt network.
+    #[inline]
+    pub(super) fn exempts_key(&self, rule: &Rule, key: &[impl AsRef<str>]) -> bool {
+        let lists = [&self.settings.exempt_networks, &rule.exempt_networks];
+        let is_exempt = |(source, part): (&KeySource, &str)| {
+            source.is_address() && part.parse().is_ok_and(|client| self.exempts(rule, client))
+        };
+        lists.iter().any(|networks| !networks.list().is_empty())
+            && rule
+                .key
+                .iter()
+                .zip(key.iter().map(AsRef::as_ref))
+                .any(is_exempt)
+    }
+
     /// A rule that cannot see what it matches on would let everything pass in silence.
     fn check_complete(
         &self,
@@ -167,10 +187,10 @@ impl<'a> Reader<'_, 'a> {
             met.key.parts.push(self.part(rule, source)?);
             Ok(())
         });
-        let everywhere = &self.policy.settings.exempt_networks;
-        let is_exempt =
-            |client| everywhere.contains(client) || rule.exempt_networks.contains(client);
-        if self.client.is_some_and(is_exempt) {
+        if self
+            .client
+            .is_some_and(|client| self.policy.exempts(rule, client))
+        {
             met.tier = Tier::Unlimited;
             return Ok(());
         }

@@ -53,6 +53,15 @@ fn calls_and_requests_share_their_usage() {
 }
 
 #[test]
+fn an_exempt_network_covers_keys_that_are_addresses_by_the_rule() {
+    let site = Site::new(&format!("exempt_networks = '10.0.0.0/8'\n{RULES}"));
+    let is_limited = |rule, key| site.call(&[Call::new(rule, &[key])], Mode::Check).is_some();
+    assert!(!is_limited("tokens", "10.1.2.3"));
+    assert!(is_limited("tokens", "11.1.2.3"));
+    assert!(is_limited("requests", "10.1.2.3"));
+}
+
+#[test]
 fn several_calls_are_all_or_nothing() {
     let site = Site::new(RULES);
     let both = |tokens| {

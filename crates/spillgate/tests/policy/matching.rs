@@ -191,7 +191,8 @@ fn many_rules_match_as_each_would_alone() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut pick = |count: usize| random.usize(..count);
     let hosts = ["a.test", "b.test", "x.a.test"];
-    let host_tests: [(_, fn(&str) -> bool); 3] = [
+    type HostTest = fn(&str) -> bool;
+    let host_tests: [(_, HostTest); 3] = [
         ("", |_| true),
         ("match.host = 'a.test'", |host| host == "a.test"),
         ("match.host = '*.a.test'", |host| host == "x.a.test"),

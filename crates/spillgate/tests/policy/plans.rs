@@ -19,7 +19,7 @@ const PLANS: &str = "
     [rule.plans]
     pro = '5/h'
     daily = ['9/h', '7/day']
-    staff = 'unlimited'
+    staff = 'Unlimited'
 
     [rule.overrides]
     ann = 'pro'

@@ -52,6 +52,7 @@ pub struct RateLimitLayer {
 }
 
 type ReadText = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
+type Reject = Arc<dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync>;
 
 #[derive(Clone)]
 struct Shared {
@@ -59,7 +60,7 @@ struct Shared {
     is_in_memory: bool,
     key: Option<ReadText>,
     plan: Option<ReadText>,
-    reject: Option<Arc<dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync>>,
+    reject: Option<Reject>,
 }
 
 impl RateLimitLayer {

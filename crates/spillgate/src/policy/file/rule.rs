@@ -30,8 +30,6 @@ pub(super) const FIELDS: [&str; 17] = [
     "shadow",
 ];
 
-const UNLIMITED: &str = "unlimited";
-
 pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
     table.expect_fields(&FIELDS, |name| match name {
         "rate" => Some("did you mean `limit`?"),
@@ -58,7 +56,7 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
         rule.key = key(node, &rule)?;
     }
     if let Some(node) = table.get("missing_key") {
-        rule.rejects_missing_key = node.parse_with(|text| match text {
+        rule.rejects_missing_key = node.parse_with(|text| match &*text.to_ascii_lowercase() {
             "ip" => Ok(false),
             "reject" => Ok(true),
             _ => Err(format!("{} is not \"ip\" or \"reject\"", quoted(text))),
@@ -167,7 +165,7 @@ fn read_overrides(table: &Node, rule: &mut Rule) -> Parsed<()> {
         }
         let tier = match value.text() {
             Ok(name) if rule.plans.contains_key(name) => rule.plans[name],
-            Ok(name) if name != UNLIMITED && !name.starts_with(|c: char| c.is_ascii_digit()) => {
+            Ok(name) if !is_unlimited(name) && !name.starts_with(|c: char| c.is_ascii_digit()) => {
                 let help = suggest(name, rule.plan_names());
                 return Err(value.fault(format!("unknown plan {}: {help}", quoted(name))));
             }
@@ -184,10 +182,14 @@ fn read_overrides(table: &Node, rule: &mut Rule) -> Parsed<()> {
 }
 
 fn tier(table: &Node, node: &Node, rule: &mut Rule) -> Parsed<Tier> {
-    if node.text().is_ok_and(|text| text == UNLIMITED) {
+    if node.text().is_ok_and(is_unlimited) {
         return Ok(Tier::Unlimited);
     }
     Ok(rule.add_tier(limits::of_plan(table, node)?))
+}
+
+fn is_unlimited(text: &str) -> bool {
+    text.eq_ignore_ascii_case("unlimited")
 }
 
 /// Splits a key as the file writes it, with commas between its parts.
