@@ -6,6 +6,7 @@ mod http;
 mod layer;
 mod library;
 mod load;
+mod replay;
 mod rules;
 
 use anyhow::{Result, bail};
@@ -17,6 +18,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("layer", layer::run),
     ("rules", rules::run),
     ("http", http::run),
+    ("replay", replay::speed),
 ];
 
 fn main() -> Result<()> {

@@ -5,6 +5,7 @@ mod check;
 mod listener;
 mod problem;
 mod reload;
+mod replay;
 mod serve;
 mod settings;
 
@@ -27,6 +28,10 @@ enum Command {
     Serve(settings::Flags),
     /// Validate a policy, or explain which rules and keys a request meets
     Check(check::Check),
+    /// See what a limit or a policy would have done to the requests in a log
+    Replay(replay::Replay),
+    /// Draw the five algorithms on one made-up client
+    Demo,
 }
 
 fn main() -> ExitCode {
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(flags) => serve::run(flags),
         Command::Check(check) => check::run(check),
+        Command::Replay(replay) => replay::run(replay),
+        Command::Demo => replay::demo::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -25,6 +25,7 @@ use spillgate::policy::Gate;
 use crate::listener::{Connection, Listeners, Options, Shutdown};
 use crate::problem::Problem;
 pub use access::{Access, Token};
+pub use answer::open_decision;
 use body::Bodies;
 pub use calls::DEFAULT_RULE;
 

@@ -1,0 +1,188 @@
+//! `spillgate replay` on a made-up combined log, beside mawk merely counting its clients' requests.
+//!
+//! `replay scale [MILLIONS]` replays a long log and one a tenth of its length instead, and reports time and memory.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::load::spillgate_binary;
+
+const LINES: u64 = 3_000_000;
+const ROUNDS: usize = 3;
+const COUNT_CLIENTS: &str = "{ n[$1]++ } END { for (c in n) k++; print k }";
+
+#[derive(Clone, Copy)]
+struct Shape {
+    clients: u32,
+    lines_per_second: u64,
+}
+
+/// A generated log, deleted when dropped.
+struct Log(PathBuf);
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+pub fn speed(arguments: &[String]) -> Result<()> {
+    let binary = spillgate_binary()?;
+    if arguments.first().is_some_and(|first| first == "scale") {
+        let millions = arguments.get(1).map_or(Ok(50), |text| text.parse())?;
+        return scale(&binary, millions);
+    }
+    println!(
+        "Seconds for {LINES} lines, best of {ROUNDS}; in brackets, as a multiple of mawk's time. \
+         Replay uses every core, and mawk one.\n"
+    );
+    println!("| Clients | Lines a second | mawk | sliding-counter | leaky-bucket | all five |");
+    println!("|--:|{}", "--:|".repeat(5));
+    for (clients, lines_per_second) in [(1_000, 20), (50_000, 600), (1_000_000, 5_000)] {
+        let log = Log::generate(
+            LINES,
+            Shape {
+                clients,
+                lines_per_second,
+            },
+        )?;
+        let mut mawk = Command::new("mawk");
+        mawk.arg(COUNT_CLIENTS).arg(&log.0);
+        let mut commands = [
+            mawk,
+            replay(&binary, &log, &["--algorithm", "sliding-counter"]),
+            replay(&binary, &log, &["--algorithm", "leaky-bucket"]),
+            replay(&binary, &log, &[]),
+        ];
+        let mut best = [Duration::MAX; 4];
+        for _ in 0..ROUNDS {
+            let mut expected = None;
+            for (command, best) in commands.iter_mut().zip(&mut best) {
+                let (time, output) = timed(command)?;
+                *best = time.min(*best);
+                let clients = expected.get_or_insert_with(|| output.trim().to_owned());
+                let summary = format!("\"requests\": {LINES},\n  \"clients\": {clients},");
+                ensure!(
+                    output.trim() == clients || output.contains(&summary),
+                    "mawk and replay read different logs"
+                );
+            }
+        }
+        let [mawk, rest @ ..] = best.map(|time| time.as_secs_f64());
+        let cells = rest.map(|time| format!("{time:.2} ({:.2}x)", time / mawk));
+        println!(
+            "| {clients} | {lines_per_second} | {mawk:.2} | {} |",
+            cells.join(" | ")
+        );
+    }
+    Ok(())
+}
+
+fn scale(binary: &Path, millions: u64) -> Result<()> {
+    println!("All five algorithms, a million possible clients.\n");
+    println!("| Lines | Seconds | CPU ns a line | Peak memory |\n|--:|--:|--:|--:|");
+    for lines in [millions * 100_000, millions * 1_000_000] {
+        let log = Log::generate(
+            lines,
+            Shape {
+                clients: 1_000_000,
+                lines_per_second: 600,
+            },
+        )?;
+        let inner = replay(binary, &log, &[]);
+        let mut command = Command::new("time");
+        command
+            .args(["-f", "%e %U %S %M"])
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        let output = command.output().context("cannot run GNU time")?;
+        let report = String::from_utf8(output.stderr)?;
+        let has_read_all =
+            String::from_utf8(output.stdout)?.contains(&format!("\"requests\": {lines},"));
+        ensure!(has_read_all, "the replay failed: {report}");
+        let figures = report
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .split(' ')
+            .map(str::parse);
+        let [wall, user, system, kibibytes]: [f64; 4] = figures
+            .collect::<Result<Vec<_>, _>>()?
+            .try_into()
+            .ok()
+            .context("GNU time printed something else")?;
+        let per_line = (user + system) * 1e9 / lines as f64;
+        println!(
+            "| {lines} | {wall:.1} | {per_line:.0} | {:.0} MiB |",
+            kibibytes / 1024.0
+        );
+    }
+    Ok(())
+}
+
+fn replay(binary: &Path, log: &Log, flags: &[&str]) -> Command {
+    let mut command = Command::new(binary);
+    command
+        .arg("replay")
+        .arg(&log.0)
+        .args(["--limit", "60/min", "--json"])
+        .args(flags);
+    command
+}
+
+fn timed(command: &mut Command) -> Result<(Duration, String)> {
+    let start = Instant::now();
+    let output = command.stderr(Stdio::inherit()).output();
+    let time = start.elapsed();
+    let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(output.status.success(), "{command:?} failed");
+    Ok((time, String::from_utf8(output.stdout)?))
+}
+
+impl Log {
+    /// As in a real log, a few clients send much and most send little, and slow requests are
+    /// written some seconds late.
+    fn generate(lines: u64, shape: Shape) -> Result<Self> {
+        const AGENTS: [&str; 3] = [
+            "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/132.0.0.0 Safari/537.36",
+            "Mozilla/5.0 (X11; Linux x86_64; rv:134.0) Gecko/20100101 Firefox/134.0",
+            "curl/8.5.0",
+        ];
+        let log =
+            Self(std::env::temp_dir().join(format!("spillgate-bench-{}.log", std::process::id())));
+        let mut out = BufWriter::with_capacity(1 << 20, File::create(&log.0)?);
+        let mut random = fastrand::Rng::with_seed(1);
+        for line in 0..lines {
+            let rank = (f64::from(shape.clients) * random.f64().powi(4)) as u32;
+            let lateness = if random.u8(..20) == 0 {
+                random.u64(1..5)
+            } else {
+                0
+            };
+            let time = 5 + line / shape.lines_per_second - lateness;
+            writeln!(
+                out,
+                "{} - - [{:02}/Jan/2025:{:02}:{:02}:{:02} +0000] \"GET /shop/items/{}?page={} HTTP/1.1\" 200 {} \
+                 \"https://example.com/shop\" \"{}\"",
+                Ipv4Addr::from_bits(rank.wrapping_add(1).wrapping_mul(0x9e37_79b1)),
+                1 + time / 86_400,
+                time / 3600 % 24,
+                time / 60 % 60,
+                time % 60,
+                random.u32(..100_000),
+                random.u8(..),
+                random.u16(..),
+                AGENTS[rank as usize % AGENTS.len()],
+            )?;
+        }
+        // Or the kernel would be writing it out during the runs.
+        out.into_inner()?.sync_all()?;
+        Ok(log)
+    }
+}

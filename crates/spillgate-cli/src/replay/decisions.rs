@@ -1,0 +1,62 @@
+//! `--decisions`: one JSON line for each request, in the order in which they were decided.
+
+use std::io::{BufWriter, IsTerminal, Write, stdout};
+
+use indicatif::ProgressBar;
+use spillgate::policy::Outcome;
+
+use super::study::Plan;
+use super::traffic::Traffic;
+use super::words::inert_json;
+use super::{engine, progress};
+use crate::api::open_decision;
+
+/// A request that was turned away without any limit being asked, and that no wait will help.
+const REFUSED: &[u8] =
+    br#"{"allowed":false,"remaining":null,"retry_after":null,"reset_after":0,"delay":0"#;
+
+pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
+    let policy = plan.matching();
+    let quoted = |text: &str| inert_json(serde_json::Value::from(text).to_string());
+    let files: Vec<_> = traffic.files.iter().map(|name| quoted(name)).collect();
+    let progress = match stdout().is_terminal() {
+        true => ProgressBar::hidden(),
+        false => progress::replaying(traffic.timeline.count),
+    };
+    let (mut out, mut fields) = (
+        BufWriter::with_capacity(64 << 10, stdout().lock()),
+        Vec::new(),
+    );
+    engine::replay(traffic, policy, &progress, |ruling| {
+        write!(out, r#"{{"line":{},"#, ruling.event.line)?;
+        if files.len() > 1 {
+            write!(out, r#""file":{},"#, files[ruling.event.file as usize])?;
+        }
+        let rejecter = ruling
+            .outcomes
+            .iter()
+            .position(|&outcome| outcome == Outcome::Rejected);
+        match ruling.charges.get(rejecter.unwrap_or(0)) {
+            None => out.write_all(br#""rule":null,"key":null,"#)?,
+            Some(charge) => {
+                let rule = charge.rule as usize;
+                if !plan.is_by_algorithm {
+                    write!(out, r#""rule":{},"#, quoted(policy.rules()[rule].name()))?;
+                }
+                write!(
+                    out,
+                    r#""key":{},"#,
+                    quoted(&traffic.kinds.key_in_words(rule, charge.client))
+                )?;
+            }
+        }
+        fields.clear();
+        match ruling.decision {
+            None if !ruling.is_allowed => fields.extend_from_slice(REFUSED),
+            decision => open_decision(&mut fields, decision),
+        }
+        fields.extend_from_slice(b"}\n");
+        Ok(out.write_all(&fields[1..])?)
+    })?;
+    Ok(out.flush()?)
+}

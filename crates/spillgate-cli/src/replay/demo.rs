@@ -1,0 +1,154 @@
+//! `spillgate demo`: the five algorithms on one made-up client, replayed as any log is.
+
+use std::fmt::Write as _;
+use std::io::{Cursor, Write, stdout};
+
+use console::style;
+use spillgate::policy::Policy;
+use spillgate::{Algorithm, Limit, Rate};
+
+use super::gauges::{Axis, SECOND};
+use super::input::{Blocks, Reader, Wanted};
+use super::study::{Plan, Row, Study};
+use super::tally::{Charts, Subject};
+use super::words::span;
+
+const RATE: Rate = Rate::per_minute(10);
+const AXIS: Axis = Axis {
+    start: 0,
+    step: 3 * SECOND,
+    steps: 70,
+};
+const LINES_HIGH: u64 = 2;
+
+/// Bursts: when each starts in milliseconds, its requests, and the milliseconds between them.
+const BURSTS: [(u64, u64, u64); 5] = [
+    // On both sides of a minute's edge, where a fixed window admits double.
+    (57_000, 10, 100),
+    (60_000, 10, 100),
+    // By now the buckets have room again, and the windows have none.
+    (90_000, 6, 100),
+    // A minute after the first burst: the log has let some of it go, and the counter not yet.
+    (117_450, 8, 10),
+    // Within the limit.
+    (150_000, 8, 6000),
+];
+
+/// Draws the five timelines.
+pub fn run() -> anyhow::Result<()> {
+    let mut log = String::from("time\n");
+    for (start, count, gap) in BURSTS {
+        for time in (0..count).map(|n| start + n * gap) {
+            writeln!(log, "{}.{:03}", time / 1000, time % 1000)?;
+        }
+    }
+    let plan = Plan::of_limits(
+        &Algorithm::ALL.map(|algorithm| Limit::new(algorithm, RATE)),
+        Policy::from,
+    );
+    let wanted = Wanted::default();
+    let mut reader = Reader::new(&wanted, plan.matching(), false);
+    reader.read("demo", Blocks::new(Cursor::new(log)))?;
+    let traffic = reader.finish()?;
+    let subjects = vec![Subject {
+        rule: 0,
+        client: 0,
+        limit: 0,
+        axis: AXIS,
+    }];
+    let study = Study::run(
+        &traffic,
+        &plan,
+        &Charts {
+            overview: None,
+            subjects,
+        },
+    )?;
+    super::quiet_if_pipe_closed(write!(stdout(), "{}", draw(&study.rows())).map_err(Into::into))
+}
+
+fn draw(rows: &[Row<'_>]) -> String {
+    let offered = &rows[0].tally.close_ups[0].series.offered;
+    let top = offered.iter().copied().max().unwrap_or(1);
+    let mut text = format!(
+        "One made-up client against a limit of {RATE}. Each column is {}.\n\
+         Bars are requests that reach the service; a number beneath counts those rejected.\n\n\
+         {}  {} requests\n",
+        span(AXIS.step),
+        style("offered").bold(),
+        rows[0].tally.offered,
+    );
+    text.extend(bars(offered, top).map(|line| format!("  {line}\n")));
+    let minutes = (0..AXIS.end()).step_by(60 * SECOND as usize).enumerate();
+    let width = (60 * SECOND / AXIS.step) as usize;
+    let axis: String = minutes
+        .map(|(minute, _)| format!("{:width$}", format!("{minute}:00")))
+        .collect();
+    _ = writeln!(text, "  {}", style(axis.trim_end()).dim());
+
+    for Row {
+        name,
+        limits,
+        tally,
+        ..
+    } in rows
+    {
+        let series = &tally.close_ups[0].series;
+        _ = writeln!(
+            text,
+            "\n{}  {} admitted, at most {} in a minute: {}",
+            style(name).bold(),
+            tally.admitted,
+            tally.most[0],
+            character(limits[0].algorithm()),
+        );
+        text.extend(bars(&series.passed, top).map(|line| format!("  {}\n", style(line).cyan())));
+        let mut rejected = String::new();
+        for (column, count) in series
+            .rejected
+            .iter()
+            .enumerate()
+            .filter(|(_, count)| **count > 0)
+        {
+            rejected = format!("{rejected:column$}{count}");
+        }
+        _ = writeln!(text, "  {}", style(rejected).red());
+    }
+    text + "\nTry your own traffic: spillgate replay access.log --limit 60/min\n"
+}
+
+/// A bar chart, top line first. The bottom line has a baseline, ticked at each minute.
+fn bars(amounts: &[u64], top: u64) -> impl Iterator<Item = String> {
+    const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    (0..LINES_HIGH).rev().map(move |line| {
+        let cell = |(column, amount): (usize, &u64)| {
+            let is_minute = (column as u64 * AXIS.step).is_multiple_of(60 * SECOND);
+            match (amount * LINES_HIGH * 8)
+                .div_ceil(top)
+                .saturating_sub(line * 8)
+                .min(8)
+            {
+                0 if is_minute => '┊',
+                0 if line == 0 => '.',
+                eighths => EIGHTHS[eighths as usize],
+            }
+        };
+        amounts
+            .iter()
+            .enumerate()
+            .map(cell)
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+    })
+}
+
+fn character(algorithm: Algorithm) -> &'static str {
+    match algorithm {
+        Algorithm::FixedWindow => "double at a window's edge",
+        Algorithm::SlidingLog => "exact, an entry for each hit",
+        Algorithm::SlidingCounter => "as safe, in bounded memory",
+        Algorithm::TokenBucket => "a burst, then a steady refill",
+        Algorithm::LeakyBucket => "queued, and let out evenly",
+    }
+}

@@ -1,0 +1,178 @@
+//! CSV with a header, as programs and spreadsheets save it.
+
+use anyhow::{bail, ensure};
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
+
+use super::blocks::MAX_LINE;
+use super::entry::{Entry, Field, TIME_NAMES, Wanted, plain_name};
+use super::values::{self, Cause};
+use crate::replay::words::excerpt;
+
+const DELIMITERS: &[u8] = b",;\t|";
+
+/// Reads the rows under one header, a line at a time.
+pub struct Table<'a> {
+    wanted: &'a Wanted,
+    row: Row,
+    header: Vec<String>,
+    columns: Vec<(Field, usize)>,
+}
+
+/// What a line turned out to be.
+pub enum Line {
+    Request,
+    /// A blank row, or the header over again.
+    Filler,
+    /// A quoted cell goes on to the next line.
+    Unfinished,
+}
+
+impl<'a> Table<'a> {
+    /// The table that `line` is the header of, if it names a time column.
+    pub fn headed_by(line: &[u8], wanted: &'a Wanted) -> anyhow::Result<Option<Self>> {
+        let given = wanted.time.as_deref().map(plain_name);
+        let is_time = |name: &String| {
+            given.as_ref() == Some(name) || TIME_NAMES.split(' ').any(|usual| usual == name)
+        };
+        let readings = DELIMITERS.iter().rev().map(|&delimiter| {
+            let mut row = Row::new(delimiter);
+            let is_whole = row.feed(line);
+            let names = row.names();
+            (row, if is_whole { names } else { Vec::new() })
+        });
+        let readings = readings.filter(|(_, header)| header.iter().any(is_time));
+        let Some((row, header)) = readings.max_by_key(|(_, header)| header.len()) else {
+            return Ok(None);
+        };
+
+        let mut columns = Vec::new();
+        for (field, name) in wanted.names() {
+            let mut found = (0..header.len()).filter(|&at| header[at] == name);
+            if columns.iter().all(|(own, _)| *own != field)
+                && let Some(column) = found.next()
+            {
+                ensure!(found.next().is_none(), "two columns are called {name:?}");
+                columns.push((field, column));
+            }
+        }
+        for (field, flag, name) in wanted.named() {
+            if columns.iter().all(|(own, _)| *own != field) {
+                let header = excerpt(line, 200);
+                bail!("no column is called {name:?}, which {flag} names; the header is: {header}");
+            }
+        }
+        Ok(Some(Self {
+            wanted,
+            row,
+            header,
+            columns,
+        }))
+    }
+
+    /// Whether the last line ended inside quotes.
+    pub fn is_in_quotes(&self) -> bool {
+        !self.row.is_whole
+    }
+
+    pub fn is_overlong(&self) -> bool {
+        self.is_in_quotes() && self.row.text_len > MAX_LINE
+    }
+
+    pub fn read(&mut self, line: &[u8], entry: &mut Entry) -> Result<Line, Cause> {
+        if !self.row.feed(line) {
+            return Ok(Line::Unfinished);
+        }
+        let (row, expected) = (&self.row, self.header.len());
+        let Some(last_filled) = (0..row.cells).rfind(|&at| !row.cell(at).is_empty()) else {
+            return Ok(Line::Filler);
+        };
+        if last_filled >= expected {
+            return Err(format!("{} cells under {expected} column names", last_filled + 1).into());
+        }
+        for &(field, column) in &self.columns {
+            entry.set(field, row.cell(column));
+        }
+        match entry.complete(self.wanted) {
+            Err(_) if row.names() == self.header => Ok(Line::Filler),
+            read => read.map(|()| Line::Request),
+        }
+    }
+}
+
+/// Whether any cell of the line, however it is delimited, reads as a time.
+pub fn has_a_time(line: &[u8]) -> bool {
+    let mut cells = line.split(|byte| DELIMITERS.contains(byte) || *byte == b'"');
+    cells.any(|cell| values::time(cell.trim_ascii()).is_ok())
+}
+
+struct Row {
+    reader: Reader,
+    text: Vec<u8>,
+    text_len: usize,
+    ends: Vec<usize>,
+    cells: usize,
+    is_whole: bool,
+}
+
+impl Row {
+    fn new(delimiter: u8) -> Self {
+        let mut builder = ReaderBuilder::new();
+        let line_feed = csv_core::Terminator::Any(b'\n');
+        Self {
+            reader: builder.delimiter(delimiter).terminator(line_feed).build(),
+            text: vec![0; 256],
+            text_len: 0,
+            ends: vec![0; 16],
+            cells: 0,
+            is_whole: true,
+        }
+    }
+
+    /// Takes a line that is not empty, without its ending, and says whether it ends the row.
+    fn feed(&mut self, line: &[u8]) -> bool {
+        if std::mem::take(&mut self.is_whole) {
+            (self.text_len, self.cells) = (0, 0);
+        }
+        for mut input in [line, b"\n"] {
+            while !input.is_empty() {
+                let (text, ends) = (
+                    &mut self.text[self.text_len..],
+                    &mut self.ends[self.cells..],
+                );
+                let (result, read, written, ended) = self.reader.read_record(input, text, ends);
+                input = &input[read..];
+                self.text_len += written;
+                self.cells += ended;
+                match result {
+                    ReadRecordResult::OutputFull => self.text.resize(self.text.len() * 2, 0),
+                    ReadRecordResult::OutputEndsFull => self.ends.resize(self.ends.len() * 2, 0),
+                    ReadRecordResult::Record => self.is_whole = true,
+                    ReadRecordResult::InputEmpty | ReadRecordResult::End => {}
+                }
+            }
+        }
+        self.is_whole
+    }
+
+    fn cell(&self, column: usize) -> &[u8] {
+        if column >= self.cells {
+            return &[];
+        }
+        let start = column.checked_sub(1).map_or(0, |before| self.ends[before]);
+        match self.text[start..self.ends[column]].trim_ascii() {
+            // After `, ` the quotes are not at the start of the cell, and so are still there.
+            [b'"', inner @ .., b'"'] => inner,
+            cell => cell,
+        }
+    }
+
+    fn names(&self) -> Vec<String> {
+        let cells = (0..self.cells).map(|at| plain_name(&String::from_utf8_lossy(self.cell(at))));
+        let mut names: Vec<_> = cells.collect();
+        // Some tools write the header as a comment.
+        if let Some(first) = names.first_mut() {
+            *first = first.trim_start_matches(['#', '_']).to_owned();
+        }
+        names
+    }
+}

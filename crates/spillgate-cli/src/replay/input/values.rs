@@ -1,0 +1,188 @@
+//! Times and costs, as logs spell them.
+
+use std::borrow::Cow;
+
+use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::Offset;
+use spillgate::Limit;
+
+use crate::replay::words::excerpt;
+
+/// Why a line cannot be read.
+pub type Cause = Cow<'static, str>;
+
+/// The length of `02/Jul/1995:18:30:04 -0400`.
+pub const COMMON_TIME_BYTES: usize = 26;
+
+/// The start of the year 2200, which leaves a store's clock room for any wait.
+const END_OF_TIME: u64 = 7_258_118_400_000_000;
+
+/// Microseconds since the Unix epoch. A time without a zone is UTC.
+pub fn time(text: &[u8]) -> Result<u64, Cause> {
+    let micros = match text {
+        [_, _, _, _, b'-', ..] => iso_8601(text),
+        [_, _, b'/', month, ..] if month.is_ascii_alphabetic() => common_time(text).ok_or(USAGE),
+        _ if text.contains(&b'/') => {
+            Err("may have its day or its month first; write it as 2025-01-31T12:00:59Z")
+        }
+        _ => epoch(text),
+    };
+    micros
+        .and_then(|micros| in_range(micros).ok_or("is not between 1970 and 2200"))
+        .map_err(|cause| format!("the time \"{}\" {cause}", excerpt(text, 40)).into())
+}
+
+const USAGE: &str =
+    "is neither ISO 8601 (2025-01-31T12:00:59.25Z) nor epoch seconds (1738324859.25)";
+
+pub fn in_range(micros: i64) -> Option<u64> {
+    u64::try_from(micros)
+        .ok()
+        .filter(|&time| time < END_OF_TIME)
+}
+
+/// The time of Apache's and nginx's logs.
+pub fn common_time(text: &[u8]) -> Option<i64> {
+    const MONTHS: &[u8] = b"JanFebMarAprMayJunJulAugSepOctNovDec";
+    let text: &[u8; COMMON_TIME_BYTES] = text.try_into().ok()?;
+    if [2, 6, 11, 14, 17, 20].map(|at| text[at]) != *b"//::: " {
+        return None;
+    }
+    let pair = |at: usize| digits(&text[at..at + 2]).map(|number| number as i8);
+    let month = MONTHS.chunks(3).position(|name| name == &text[3..6])? as i8 + 1;
+    let year = digits(&text[7..11])? as i16;
+    let local = DateTime::new(year, month, pair(0)?, pair(12)?, pair(15)?, pair(18)?, 0).ok()?;
+    let zone = i32::from(pair(22)?) * 3600 + i32::from(pair(24)?) * 60;
+    let offset = match text[21] {
+        b'+' => Offset::from_seconds(zone),
+        b'-' => Offset::from_seconds(-zone),
+        _ => return None,
+    };
+    Some(offset.ok()?.to_timestamp(local).ok()?.as_microsecond())
+}
+
+fn iso_8601(text: &[u8]) -> Result<i64, &'static str> {
+    let text = text.strip_suffix(b" UTC").unwrap_or(text);
+    // Databases put a space before the zone.
+    let joined = match text.iter().rposition(|&b| b == b' ') {
+        Some(space @ 11..) => Cow::Owned([&text[..space], &text[space + 1..]].concat()),
+        _ => Cow::Borrowed(text),
+    };
+    let pieces = Pieces::parse(&joined).map_err(|_| USAGE)?;
+    // A spreadsheet drops them unless told not to, which would make every minute one burst.
+    let time = (pieces.time().filter(|_| text.get(16) == Some(&b':'))).ok_or("has no seconds")?;
+    let offset = pieces.to_numeric_offset().unwrap_or(Offset::UTC);
+    let instant = offset.to_timestamp(pieces.date().to_datetime(time));
+    Ok(instant.map_err(|_| USAGE)?.as_microsecond())
+}
+
+/// Read as decimal digits, since a double cannot hold today's time to the microsecond.
+fn epoch(text: &[u8]) -> Result<i64, &'static str> {
+    let (mantissa, exponent) = split_at_any(text, b"eE");
+    let (whole, fraction) = split_at_any(mantissa, b".,");
+    if whole.is_empty() || !whole.iter().chain(fraction).all(u8::is_ascii_digit) {
+        return Err(USAGE);
+    }
+    let shift = match exponent {
+        [] => 0,
+        _ => digits(exponent.strip_prefix(b"+").unwrap_or(exponent)).ok_or(USAGE)? as usize,
+    };
+    if shift > fraction.len() {
+        return Err("has been rounded; save it with all its digits");
+    }
+    let micros_digits = match whole.len() + shift {
+        seconds @ ..=10 => seconds + 6,
+        // Milliseconds, microseconds and nanoseconds, which as seconds would be out of range.
+        13 | 16 | 19 => 16,
+        _ => return Err(USAGE),
+    };
+    let padded = whole.iter().chain(fraction).chain(std::iter::repeat(&b'0'));
+    let push_digit = |number, digit: &u8| number * 10 + i64::from(digit - b'0');
+    Ok(padded.take(micros_digits).fold(0, push_digit))
+}
+
+pub fn cost(text: &[u8]) -> Result<u64, Cause> {
+    let (whole, fraction) = split_at_any(text, b".,");
+    // 5.0 is five, but 5.000 may be five thousand.
+    let is_whole = fraction.len() != 3 && fraction.iter().all(|&b| b == b'0');
+    let cost = digits(whole).filter(|&cost| is_whole && cost <= Limit::MAX_COUNT);
+    cost.ok_or_else(|| {
+        let text = excerpt(text, 40);
+        format!("the cost \"{text}\" is not a whole number up to 10^12, in digits alone").into()
+    })
+}
+
+fn split_at_any<'a>(text: &'a [u8], marks: &[u8]) -> (&'a [u8], &'a [u8]) {
+    match text.iter().position(|b| marks.contains(b)) {
+        Some(at) => (&text[..at], &text[at + 1..]),
+        None => (text, &[]),
+    }
+}
+
+#[inline]
+fn digits(text: &[u8]) -> Option<u64> {
+    let push_digit = |number, digit: &u8| number * 10 + u64::from(digit - b'0');
+    let is_number = (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
+    is_number.then(|| text.iter().fold(0, push_digit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_time_is_read_to_the_microsecond() {
+        for (text, micros) in [
+            ("1738324859", 0),
+            ("1738324859.25", 250_000),
+            ("1738324859,25", 250_000),
+            ("1738324859.0000019", 1),
+            ("1.73832485925e+09", 250_000),
+            ("1738324859250", 250_000),
+            ("1738324859250001", 250_001),
+            ("1738324859250001999", 250_001),
+            ("2025-01-31T12:00:59Z", 0),
+            ("2025-01-31 12:00:59.9799600", 979_960),
+            ("2025-01-31T13:30:59+01:30", 0),
+            ("2025-01-31 07:00:59.5 -0500", 500_000),
+            ("2025-01-31 12:00:59 UTC", 0),
+            ("31/Jan/2025:08:00:59 -0400", 0),
+        ] {
+            assert_eq!(
+                time(text.as_bytes()),
+                Ok(1_738_324_859_000_000 + micros),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_doubtful_time_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("01/02/2025 12:00:59", "its day or its month first"),
+            ("2025-01-31 12:00", "no seconds"),
+            ("2025-01-31", "no seconds"),
+            ("1.74E+09", "rounded"),
+            ("1969-12-31T23:59:59Z", "between 1970 and 2200"),
+            ("9999999999", "between 1970 and 2200"),
+            ("20250131120059", "neither"),
+            ("1,738,324,859", "neither"),
+            ("2025-01-31 02:00:59 PM", "neither"),
+            ("30/Feb/2025:08:00:59 -0400", "neither"),
+        ] {
+            let error = time(text.as_bytes()).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_cost_is_whole_and_unambiguous() {
+        for (text, wanted) in [("0", 0), ("12", 12), ("12.0", 12), ("12,00", 12)] {
+            assert_eq!(cost(text.as_bytes()), Ok(wanted));
+        }
+        for text in ["1.5", "-1", "1,000", "1.000", "1 000", "1000000000001", "x"] {
+            assert!(cost(text.as_bytes()).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! `spillgate replay`: what a limit or a policy would have done to the requests in a log.
+//!
+//! [`input`] reads logs into [`traffic`]. [`engine`] runs a policy over that, [`tally`] counts what
+//! it did, and a [`study`] does so for each algorithm, for [`report`] to show.
+
+mod decisions;
+pub mod demo;
+mod engine;
+mod gauges;
+mod input;
+mod progress;
+mod report;
+mod study;
+mod suggest;
+mod survey;
+mod tally;
+mod threads;
+mod traffic;
+mod words;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use clap::{Args, Command, FromArgMatches};
+use spillgate::policy::{Network, Policy};
+use spillgate::{Algorithm, Limit, Rate};
+
+use self::input::{Blocks, Reader, Wanted};
+use self::report::{Log, Summary};
+use self::study::{Plan, Study};
+use self::suggest::Suggestions;
+use self::tally::Charts;
+use self::traffic::Traffic;
+use crate::settings::{Flags, LimitFlags};
+
+/// The arguments of `replay`.
+#[derive(Args)]
+#[command(mut_args = reword)]
+pub struct Replay {
+    /// Access logs, JSON lines or CSV, plain or gzipped; several are merged by time [default: - for standard input]
+    #[arg(value_name = "LOG")]
+    logs: Vec<PathBuf>,
+
+    #[command(flatten, next_help_heading = "What to try")]
+    trial: TrialFlags,
+
+    #[command(flatten, next_help_heading = "Reading the log")]
+    reading: ReadingFlags,
+
+    #[command(flatten, next_help_heading = "Output")]
+    output: OutputFlags,
+}
+
+#[derive(Args)]
+struct TrialFlags {
+    #[command(flatten)]
+    limit: LimitFlags,
+
+    /// Try the rules of a policy file
+    #[arg(long, value_name = "FILE", conflicts_with = "limit")]
+    config: Option<PathBuf>,
+
+    /// Find the lowest limits that leave 99%, 99.9% and all clients untouched
+    #[arg(long, conflicts_with_all = ["limit", "config", "burst", "max_delay", "decisions", "html"])]
+    suggest: bool,
+}
+
+#[derive(Args)]
+struct ReadingFlags {
+    /// The CSV column or JSON field with the time; write a nested field as a.b [default: time]
+    #[arg(long, value_name = "NAME")]
+    time: Option<String>,
+
+    /// The column or field that says who the client is [default: key, or the client's address]
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
+
+    /// The column or field with each request's cost [default: cost, or 1 each]
+    #[arg(long, value_name = "NAME")]
+    cost: Option<String>,
+
+    /// Proxies whose logged X-Forwarded-For is believed, such as 10.0.0.0/8 [default: the policy's, or none]
+    #[arg(long, value_name = "CIDR,…", value_delimiter = ',')]
+    trusted_proxies: Vec<Network>,
+}
+
+#[derive(Args)]
+struct OutputFlags {
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Print one JSON line for each request instead, under one algorithm
+    #[arg(long, conflicts_with_all = ["json", "html"])]
+    decisions: bool,
+
+    /// Also write a report with charts, as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+/// Two flags of `serve` mean a little more here.
+fn reword(arg: clap::Arg) -> clap::Arg {
+    match arg.get_id().as_str() {
+        "limit" => arg.help("Try this limit on each client: 10/s, 100/min, 5/15min, 1000/day"),
+        "algorithm" => arg.help(
+            "fixed-window, sliding-log, sliding-counter, token-bucket or leaky-bucket \
+             [default: all five; sliding-counter for --suggest and --decisions]",
+        ),
+        _ => arg,
+    }
+}
+
+/// Replays the logs and prints the result.
+pub fn run(replay: Replay) -> anyhow::Result<()> {
+    quiet_if_pipe_closed(replay.run())
+}
+
+/// Whoever closed the pipe has read enough.
+fn quiet_if_pipe_closed(outcome: anyhow::Result<()>) -> anyhow::Result<()> {
+    outcome.or_else(|error| match error.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(error),
+    })
+}
+
+impl Replay {
+    fn run(mut self) -> anyhow::Result<()> {
+        let plan = self.plan()?;
+        if self.logs.is_empty() {
+            ensure!(
+                !io::IsTerminal::is_terminal(&io::stdin()),
+                "name a log, or pipe one in"
+            );
+            self.logs.push("-".into());
+        }
+        self.check_page_is_no_input()?;
+        let wanted = Wanted {
+            time: self.reading.time.clone(),
+            key: self.reading.key.clone(),
+            cost: self.reading.cost.clone(),
+            details: self.trial.config.is_some() || !self.reading.trusted_proxies.is_empty(),
+            headers: plan.matching().needs().headers,
+        };
+        let traffic = self.read(&wanted, plan.matching())?;
+        let mut log = Log::of(&traffic, &wanted, plan.matching());
+        if self.output.decisions {
+            log.warn();
+            return decisions::print(&traffic, &plan);
+        }
+        if self.trial.suggest {
+            let found = Suggestions::find(
+                &traffic,
+                log,
+                &|rate| self.trial.limit_at(rate, None),
+                self.trial.options(),
+            )?;
+            self.print(&found, Suggestions::in_words)?;
+            found.log.warn();
+            return Ok(());
+        }
+
+        let charts = match self.output.html {
+            Some(_) => plan.charts(&traffic)?,
+            None => Charts::default(),
+        };
+        let study = Study::run(&traffic, &plan, &charts)?;
+        log.note_results(&study);
+        let summary = Summary::of(&study, log);
+        let written = self.output.html.as_ref().map(|path| {
+            let page = report::page(&study, &summary, &charts.subjects);
+            fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+        });
+        self.print(&summary, Summary::for_terminal)?;
+        summary.log.warn();
+        written.unwrap_or(Ok(()))
+    }
+
+    fn plan(&self) -> anyhow::Result<Plan> {
+        let TrialFlags {
+            limit: flags,
+            config,
+            suggest,
+        } = &self.trial;
+        let trusting = |policy: Policy| match &self.reading.trusted_proxies[..] {
+            [] => policy,
+            proxies => policy.with_trusted_proxies(proxies.iter().copied()),
+        };
+        let rate = match (flags.limit, config) {
+            (Some(rate), _) => rate,
+            (None, Some(path)) => {
+                flags.limit()?;
+                return Ok(Plan {
+                    policies: vec![trusting(load_policy(path)?)],
+                    is_by_algorithm: false,
+                });
+            }
+            // Any rate will do to tell the clients apart.
+            (None, None) if *suggest => Rate::per_minute(1),
+            (None, None) => {
+                bail!("nothing to try: give --limit 60/min, --config FILE or --suggest")
+            }
+        };
+        let has_options = flags.burst.is_some() || flags.slots.is_some() || flags.refill.is_some();
+        let limits = if flags.algorithm.is_some() || *suggest || self.output.decisions {
+            vec![self.trial.limit_at(rate, None)?]
+        } else {
+            ensure!(
+                !has_options,
+                "--burst, --slots and --refill belong to one algorithm; pick it with --algorithm"
+            );
+            let each = Algorithm::ALL.map(|algorithm| self.trial.limit_at(rate, Some(algorithm)));
+            each.into_iter().collect::<Result<_, _>>()?
+        };
+        Ok(Plan::of_limits(&limits, |limit| {
+            trusting(Policy::single(limit, flags.max_delay))
+        }))
+    }
+
+    /// `--html access.log` is an easy slip, and would cost the log.
+    fn check_page_is_no_input(&self) -> anyhow::Result<()> {
+        let Some(page) = self.output.html.as_deref().filter(|page| page.is_file()) else {
+            return Ok(());
+        };
+        let is_page =
+            |kind: &OsStr| kind.eq_ignore_ascii_case("html") || kind.eq_ignore_ascii_case("htm");
+        let mut start = Vec::new();
+        io::Read::read_to_end(&mut io::Read::take(fs::File::open(page)?, 15), &mut start)?;
+        ensure!(
+            page.extension().is_some_and(is_page) || b"<!doctype html>".starts_with(&start),
+            "--html would overwrite {}, which is not a page; name the report, as in --html report.html",
+            page.display()
+        );
+        Ok(())
+    }
+
+    fn read(&self, wanted: &Wanted, policy: &Policy) -> anyhow::Result<Traffic> {
+        let size = |path: &PathBuf| {
+            fs::metadata(path)
+                .ok()
+                .filter(|file| file.is_file())
+                .map(|file| file.len())
+        };
+        let progress = progress::reading(self.logs.iter().map(size).sum());
+        let mut reader = Reader::new(wanted, policy, self.output.decisions);
+        for path in &self.logs {
+            let name = match path.to_str() {
+                Some("-") => "standard input".to_owned(),
+                _ => words::excerpt(path.as_os_str().as_encoded_bytes(), 1000),
+            };
+            reader.read(
+                &name,
+                Blocks::open(path, &progress).with_context(|| name.clone())?,
+            )?;
+        }
+        reader.finish()
+    }
+
+    fn print<T: serde::Serialize>(
+        &self,
+        result: &T,
+        in_words: fn(&T) -> String,
+    ) -> anyhow::Result<()> {
+        let text = match self.output.json {
+            true => words::inert_json(serde_json::to_string_pretty(result)?),
+            false => in_words(result),
+        };
+        Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+    }
+}
+
+impl TrialFlags {
+    /// The limit that the flags describe, at this rate and perhaps by another algorithm.
+    fn limit_at(&self, rate: Rate, algorithm: Option<Algorithm>) -> anyhow::Result<Limit> {
+        let algorithm = algorithm.or(self.limit.algorithm);
+        let flags = LimitFlags {
+            limit: Some(rate),
+            algorithm,
+            ..self.limit
+        };
+        flags.limit()?.context("a rate was given")
+    }
+
+    /// The algorithm's options, as lines of a rule.
+    fn options(&self) -> String {
+        let slots = self.limit.slots.map(|slots| format!("slots = {slots}\n"));
+        let refill = self
+            .limit
+            .refill
+            .map(|refill| format!("refill = \"{refill}\"\n"));
+        slots.into_iter().chain(refill).collect()
+    }
+}
+
+/// Reads the file as `serve --config` does, so that the server's own settings may be in it.
+fn load_policy(path: &Path) -> anyhow::Result<Policy> {
+    let mut flag = OsStr::new("--config=").to_owned();
+    flag.push(path);
+    let matches =
+        Flags::augment_args(Command::new("serve")).try_get_matches_from(["serve".into(), flag])?;
+    Ok(Flags::from_arg_matches(&matches)?.load()?.policy)
+}

@@ -1,0 +1,204 @@
+//! What was read, and what the reader should know before trusting the result.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use foldhash::HashSet;
+use serde::Serialize;
+use spillgate::policy::{Policy, Rule};
+
+use crate::replay::gauges::SECOND;
+use crate::replay::input::{Field, Unreadable, Wanted};
+use crate::replay::study::Study;
+use crate::replay::traffic::Traffic;
+use crate::replay::words::{instant, number, plural, span};
+
+/// What `serve` allows unless it is told otherwise.
+const DEFAULT_MAX_MEMORY: usize = 256 << 20;
+const DEFAULT_MAX_HELD: usize = 10_000;
+
+#[derive(Serialize)]
+pub struct Log {
+    pub files: Vec<String>,
+    pub requests: u64,
+    pub clients: u64,
+    first: String,
+    last: String,
+    pub unreadable: Unreadable,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub when: String,
+}
+
+impl Log {
+    pub fn of(traffic: &Traffic, wanted: &Wanted, policy: &Policy) -> Self {
+        let (first, last) = (traffic.timeline.first, traffic.timeline.last);
+        let start = instant(first).strftime("%Y-%m-%d %H:%M:%S UTC");
+        let mut log = Self {
+            files: traffic.files.clone(),
+            requests: traffic.timeline.count,
+            clients: count_clients(traffic, policy.rules().len(), |_, _| true),
+            first: instant(first).to_string(),
+            last: instant(last).to_string(),
+            unreadable: traffic.unreadable.clone(),
+            notes: Vec::new(),
+            when: match last - first {
+                0 => format!("at {start}"),
+                length => format!("over {} from {start}", span(length)),
+            },
+        };
+        log.note_gaps(traffic, policy);
+        for rule in policy.rules() {
+            log.note_what_rule_lacks(traffic, wanted, rule);
+        }
+        log
+    }
+
+    pub fn heading(&self) -> String {
+        format!(
+            "{} from {}, {}\n",
+            plural(self.requests, "request"),
+            plural(self.clients, "client"),
+            self.when
+        )
+    }
+
+    /// Says on standard error all that qualifies the result.
+    pub fn warn(&self) {
+        if self.unreadable.count > 0 {
+            eprintln!("warning: {}", self.unreadable.in_words());
+        }
+        for note in &self.notes {
+            eprintln!("note: {note}");
+        }
+    }
+
+    fn note_gaps(&mut self, traffic: &Traffic, policy: &Policy) {
+        let (gaps, timeline) = (&traffic.gaps, &traffic.timeline);
+        let mut note_if =
+            |is_so: bool, note: &str| self.notes.extend(is_so.then(|| note.to_owned()));
+        let is_keyless = gaps.without_client == timeline.count;
+        note_if(
+            is_keyless,
+            "the log has no key or client address, so all requests count as one client's; --key names a column or field",
+        );
+        note_if(
+            !is_keyless && gaps.without_client > 0,
+            &format!(
+                "{} with no key or client address counted as one client, (no key)",
+                plural(gaps.without_client, "request")
+            ),
+        );
+        note_if(
+            gaps.has_untrusted_proxy,
+            "some requests were forwarded by a proxy that is not trusted, and count as that proxy's; if it is yours, give --trusted-proxies",
+        );
+        // Rules have no other way to mention a network than in their description.
+        note_if(
+            gaps.has_named_clients && policy.to_string().split_whitespace().any(is_network),
+            "some clients are names and not addresses, so they are in none of the policy's networks",
+        );
+        let mut limits = policy.rules().iter().flat_map(Rule::limits);
+        note_if(
+            !timeline.has_fractions
+                && limits.any(|limit| limit.rate().period() <= Duration::from_secs(1)),
+            "the log's times are whole seconds, so each second's requests arrive at once; that is coarse for a period of a second or less",
+        );
+        // Days 36,526 to 73,050 are the years 2000 to 2099.
+        note_if(
+            timeline.has_fractions
+                && timeline.first >= 36_526 * SECOND
+                && timeline.last <= 73_050 * SECOND,
+            "the times were read as seconds; if they are a spreadsheet's day numbers, save them as 2025-01-31 12:00:59",
+        );
+    }
+
+    fn note_what_rule_lacks(&mut self, traffic: &Traffic, wanted: &Wanted, rule: &Rule) {
+        let (needs, gaps) = (rule.needs(), &traffic.gaps);
+        let parts = [
+            (needs.method, Field::Method, "the method"),
+            (needs.host, Field::Host, "the host"),
+            (needs.path, Field::Target, "the path"),
+            (needs.query, Field::Target, "the query"),
+        ];
+        let parts = parts.into_iter().filter(|(is_needed, ..)| *is_needed);
+        let parts = parts.map(|(_, field, name)| (field, name.to_owned()));
+        let headers = needs
+            .headers
+            .iter()
+            .filter_map(|name| Some((wanted.header(name)?, format!("the header {name}"))));
+        let lacking: Vec<_> = parts
+            .chain(headers)
+            .filter(|(field, _)| !gaps.has(*field))
+            .map(|(_, name)| name)
+            .collect();
+        if !lacking.is_empty() {
+            let instead = match gaps.has(Field::Key) {
+                true => ", and the log's key stood in for a missing key",
+                false => "",
+            };
+            self.notes.push(format!(
+                "rule {:?} needs {}, which the log lacks; it was replayed as if no request had any{instead}",
+                rule.name(),
+                lacking.join(" and "),
+            ));
+        }
+    }
+
+    pub fn note_results(&mut self, study: &Study<'_>) {
+        for row in study.rows().iter().filter(|row| row.tally.lacking_key > 0) {
+            self.notes.push(format!(
+                "rule {:?} found no key in {} of its {}, and followed its missing_key setting (by default, limit by address)",
+                row.name,
+                number(row.tally.lacking_key),
+                plural(row.tally.offered, "request"),
+            ));
+        }
+        let trials = || study.trials.iter().map(|trial| trial.overall());
+        if let Some(bytes) = trials()
+            .map(|all| all.state_bytes)
+            .max()
+            .filter(|&bytes| bytes > DEFAULT_MAX_MEMORY * 9 / 10)
+        {
+            self.notes.push(format!(
+                "the state reached {}; a replay forgets no key, but serve would, unless --max-memory is well above that",
+                ByteSize(bytes as u64)
+            ));
+        }
+        if let Some(held) = trials()
+            .map(|all| all.most_held)
+            .max()
+            .filter(|&held| held > DEFAULT_MAX_HELD)
+        {
+            self.notes.push(format!(
+                "up to {} requests waited at once; serve would reject those beyond its max_held (10,000 by default)",
+                number(held as u64)
+            ));
+        }
+    }
+}
+
+fn is_network(word: &str) -> bool {
+    word.trim_end_matches([',', ';'])
+        .parse::<spillgate::policy::Network>()
+        .is_ok()
+}
+
+/// Counts the clients that `includes` picks under any rule. One key under two rules is one client.
+pub fn count_clients(
+    traffic: &Traffic,
+    rules: usize,
+    includes: impl Fn(usize, usize) -> bool,
+) -> u64 {
+    let clients = |rule| (0..traffic.kinds.client_count(rule)).map(move |client| (rule, client));
+    let picked = (0..rules)
+        .flat_map(clients)
+        .filter(|&(rule, client)| includes(rule, client));
+    if rules == 1 {
+        return picked.count() as u64;
+    }
+    let keys = picked.map(|(rule, client)| traffic.kinds.bare_key(rule, client as u32));
+    keys.filter(|&key| key != "global")
+        .collect::<HashSet<_>>()
+        .len() as u64
+}

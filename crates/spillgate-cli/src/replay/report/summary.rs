@@ -1,0 +1,351 @@
+//! The figures of a study. Serialised, this is `--json`.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+use spillgate::Limit;
+
+use super::log::{Log, count_clients};
+use super::table::{Cell, Table};
+use crate::replay::gauges::SECOND;
+use crate::replay::study::{Row, Study, first_by};
+use crate::replay::tally::Tally;
+use crate::replay::words::{excerpt, number, percent, period, span};
+
+const HARDEST_HIT_SHOWN: usize = 10;
+
+#[derive(Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub log: Log,
+    offered: Offered,
+    results: Vec<Figures>,
+    /// All the rules together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    total: Option<Figures>,
+    hardest_hit: Vec<Hit>,
+    #[serde(skip)]
+    is_by_algorithm: bool,
+}
+
+#[derive(Serialize)]
+struct Offered {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    most_in_period: Vec<Most>,
+    peak_per_second: u64,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    name: String,
+    limits: Vec<String>,
+    shadow: bool,
+    offered: u64,
+    admitted: u64,
+    rejected: u64,
+    clients: u64,
+    clients_affected: u64,
+    most_in_period: Vec<Most>,
+    peak_per_second: u64,
+    delay_median: Seconds,
+    delay_p99: Seconds,
+    state_bytes: usize,
+}
+
+#[derive(Serialize)]
+struct Most {
+    period_seconds: Seconds,
+    amount: u64,
+}
+
+#[derive(Serialize)]
+struct Hit {
+    key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<String>,
+    requests: u64,
+    /// The most that it asked for in one period.
+    peak: Vec<Most>,
+    /// By the name of each result.
+    rejected: BTreeMap<String, u64>,
+}
+
+/// Holds microseconds, and is written as the decision API writes a time.
+#[derive(Clone, Copy)]
+struct Seconds(u64);
+
+impl Serialize for Seconds {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self.0 % SECOND {
+            0 => out.serialize_u64(self.0 / SECOND),
+            _ => out.serialize_f64(self.0 as f64 / SECOND as f64),
+        }
+    }
+}
+
+impl Summary {
+    pub fn of(study: &Study<'_>, log: Log) -> Self {
+        let (rows, is_by_algorithm) = (study.rows(), study.plan.is_by_algorithm);
+        let total = study.trials[0].whole.as_ref().map(|whole| {
+            let is_affected = |rule: usize, client: usize| {
+                !rows[rule].is_shadow && rows[rule].tally.rejected_by_client[client] > 0
+            };
+            Figures {
+                clients: log.clients,
+                clients_affected: count_clients(study.traffic, rows.len(), is_affected),
+                ..Figures::of("all requests".to_owned(), &[], whole)
+            }
+        });
+        let highest = study.survey.rules[0]
+            .peaks
+            .iter()
+            .map(|peaks| peaks.iter().map(|peak| peak.amount).max().unwrap_or(0));
+        Self {
+            offered: Offered {
+                most_in_period: if is_by_algorithm {
+                    Most::each(rows[0].limits, highest)
+                } else {
+                    Vec::new()
+                },
+                peak_per_second: study.survey.peak_rate,
+            },
+            results: (rows.iter())
+                .map(|row| Figures {
+                    shadow: row.is_shadow,
+                    ..Figures::of(row.name.clone(), row.limits, row.tally)
+                })
+                .collect(),
+            total,
+            hardest_hit: hardest_hit(study, &rows),
+            log,
+            is_by_algorithm,
+        }
+    }
+
+    pub fn for_terminal(&self) -> String {
+        let mut text = self.log.heading();
+        match &self.results[..] {
+            [only] if self.is_by_algorithm => text += &format!("Limit: {}\n", only.limits[0]),
+            [first, ..] if self.is_by_algorithm => {
+                text += &format!("Limit: {}\n", without_algorithm(&first.limits[0]))
+            }
+            rules => text.extend(
+                rules
+                    .iter()
+                    .map(|rule| format!("{}: {}\n", rule.name, rule.limits.join(" and "))),
+            ),
+        }
+        text += &format!("\n{}\n", self.results_table().for_terminal());
+        match self.hardest_hit_table() {
+            Some(table) => {
+                text + "Requests rejected, for the clients hit hardest\n\n" + &table.for_terminal()
+            }
+            None => text + "No request would have been rejected.\n",
+        }
+    }
+
+    pub(super) fn results_table(&self) -> Table {
+        let name = if self.is_by_algorithm {
+            "algorithm"
+        } else {
+            "rule"
+        };
+        let mut table = Table::new([
+            name,
+            "admitted",
+            "rejected",
+            "clients\naffected",
+            "most by\none client",
+            "peak to\nservice",
+            "delay\nmedian",
+            "delay\np99",
+            "state\nmemory",
+        ]);
+        let per_second = |count| Cell::from(format!("{}/s", number(count)));
+        if self.is_by_algorithm {
+            let mut row: Vec<_> = (0..9).map(|_| Cell::default()).collect();
+            (row[0], row[1]) = ("no limit".into(), number(self.log.requests).into());
+            (row[4], row[5]) = (
+                Most::in_words(&self.offered.most_in_period),
+                per_second(self.offered.peak_per_second),
+            );
+            table.rows.push(row);
+        }
+        for own in self.results.iter().chain(&self.total) {
+            table.rows.push(vec![
+                if own.shadow {
+                    format!("{} (shadow)", own.name)
+                } else {
+                    own.name.clone()
+                }
+                .into(),
+                number(own.admitted).into(),
+                Cell::with_aside(number(own.rejected), percent(own.rejected, own.offered)),
+                number(own.clients_affected).into(),
+                Most::in_words(&own.most_in_period),
+                per_second(own.peak_per_second),
+                span(own.delay_median.0).into(),
+                span(own.delay_p99.0).into(),
+                ByteSize(own.state_bytes as u64).to_string().into(),
+            ]);
+        }
+        table
+    }
+
+    pub(super) fn hardest_hit_table(&self) -> Option<Table> {
+        let names = self.results.iter().map(|own| &own.name);
+        let last_columns = match self.is_by_algorithm {
+            true => names.clone().map(|name| name.replace('-', "-\n")).collect(),
+            false => vec!["rule".to_owned(), "rejected".to_owned()],
+        };
+        let mut table = Table::new(
+            ["client", "sent", "peak"]
+                .map(str::to_owned)
+                .into_iter()
+                .chain(last_columns),
+        );
+        for hit in &self.hardest_hit {
+            let mut row = vec![
+                excerpt(hit.key.as_bytes(), 44).into(),
+                number(hit.requests).into(),
+                Most::in_words(&hit.peak),
+            ];
+            row.extend(hit.rule.iter().map(Cell::from));
+            row.extend(
+                names
+                    .clone()
+                    .filter_map(|name| Some(number(*hit.rejected.get(name)?).into())),
+            );
+            table.rows.push(row);
+        }
+        (!table.rows.is_empty()).then_some(table)
+    }
+}
+
+/// `60 per minute`, of `60 per minute (fixed-window)`.
+pub fn without_algorithm(limit: &str) -> &str {
+    limit.split(" (").next().unwrap_or(limit)
+}
+
+impl Figures {
+    fn of(name: String, limits: &[Limit], tally: &Tally) -> Self {
+        Self {
+            name,
+            limits: limits.iter().map(Limit::to_string).collect(),
+            shadow: false,
+            offered: tally.offered,
+            admitted: tally.admitted,
+            rejected: tally.rejected,
+            clients: tally.rejected_by_client.len() as u64,
+            clients_affected: tally
+                .rejected_by_client
+                .iter()
+                .filter(|&&count| count > 0)
+                .count() as u64,
+            most_in_period: Most::each(limits, tally.most.iter().copied()),
+            peak_per_second: tally.rate.peak,
+            delay_median: Seconds(tally.delays.percentile(50)),
+            delay_p99: Seconds(tally.delays.percentile(99)),
+            state_bytes: tally.state_bytes,
+        }
+    }
+}
+
+impl Most {
+    fn each(limits: &[Limit], amounts: impl Iterator<Item = u64>) -> Vec<Self> {
+        let periods = limits
+            .iter()
+            .map(|limit| Seconds(limit.rate().period().as_micros() as u64));
+        periods
+            .zip(amounts)
+            .map(|(period_seconds, amount)| Self {
+                period_seconds,
+                amount,
+            })
+            .collect()
+    }
+
+    fn in_words(each: &[Self]) -> Cell {
+        let rate = |most: &Self| {
+            format!(
+                "{}/{}",
+                number(most.amount),
+                period(Duration::from_micros(most.period_seconds.0))
+            )
+        };
+        each.iter().map(rate).collect::<Vec<_>>().join(", ").into()
+    }
+}
+
+fn hardest_hit(study: &Study<'_>, rows: &[Row<'_>]) -> Vec<Hit> {
+    let kinds = &study.traffic.kinds;
+    // A rule's rows: one for each algorithm, or just its own.
+    let rows_of = |rule: usize| {
+        if study.plan.is_by_algorithm {
+            rows
+        } else {
+            &rows[rule..=rule]
+        }
+    };
+    let clients = (0..study.survey.rules.len()).flat_map(|rule| {
+        let rejected = move |client| {
+            rows_of(rule)
+                .iter()
+                .map(|row| row.tally.rejected_by_client[client])
+                .sum::<u64>()
+        };
+        (0..kinds.client_count(rule)).map(move |client| (rejected(client), rule, client))
+    });
+    let rank = |&(rejected, rule, client): &(u64, usize, usize)| {
+        (Reverse(rejected), rule, kinds.key(rule, client as u32))
+    };
+    let hardest = first_by(
+        clients.filter(|(rejected, ..)| *rejected > 0),
+        HARDEST_HIT_SHOWN,
+        rank,
+    );
+    let hit = |(_, rule, client): (u64, usize, usize)| {
+        let (demand, rows) = (&study.survey.rules[rule], rows_of(rule));
+        Hit {
+            key: shown_key(study, rule, client as u32),
+            rule: (!study.plan.is_by_algorithm).then(|| rows[0].name.clone()),
+            requests: demand.requests[client],
+            peak: Most::each(
+                rows[0].limits,
+                demand.peaks.iter().map(|peaks| peaks[client].amount),
+            ),
+            rejected: rows
+                .iter()
+                .map(|row| (row.name.clone(), row.tally.rejected_by_client[client]))
+                .collect(),
+        }
+    };
+    hardest.into_iter().map(hit).collect()
+}
+
+/// Reports get passed around, so a key that may be a credential shows only its two ends.
+pub fn shown_key(study: &Study<'_>, rule: usize, client: u32) -> String {
+    const SHORTEST_SECRET: usize = 16;
+    let needs = study.plan.matching().rules()[rule].needs();
+    let may_be_secret = needs.query
+        || needs
+            .headers
+            .iter()
+            .any(|name| name != "user-agent" && name != "referer");
+    let key = study.traffic.kinds.key_in_words(rule, client);
+    let chars: Vec<_> = key.chars().collect();
+    if !may_be_secret
+        || chars.len() < SHORTEST_SECRET
+        || key.parse::<spillgate::policy::Network>().is_ok()
+    {
+        return key;
+    }
+    chars[..4]
+        .iter()
+        .chain(&['…'])
+        .chain(&chars[chars.len() - 4..])
+        .collect()
+}

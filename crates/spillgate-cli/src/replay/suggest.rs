@@ -1,0 +1,240 @@
+//! `--suggest`: the lowest limits that would have rejected nothing from most clients, or from all.
+//!
+//! The answers come from the algorithm itself, so a replay of one bears it out.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use indicatif::ProgressBar;
+use serde::Serialize;
+use spillgate::policy::Policy;
+use spillgate::{Algorithm, Decision, Limit, Rate};
+
+use super::engine::{Stage, micros};
+use super::report::{Cell, Log, Table};
+use super::survey::Survey;
+use super::traffic::Traffic;
+use super::words::{period, plural};
+use super::{progress, threads};
+
+const PERIODS: [u64; 4] = [1, 60, 3600, 86_400];
+/// Clients left untouched, in thousandths.
+const SHARES: [usize; 3] = [990, 999, 1000];
+
+#[derive(Serialize)]
+pub struct Suggestions {
+    #[serde(flatten)]
+    pub log: Log,
+    algorithm: String,
+    suggestions: Vec<Suggestion>,
+    /// The lines of a rule that go with any of the limits.
+    #[serde(skip)]
+    options: String,
+}
+
+#[derive(Serialize)]
+struct Suggestion {
+    limit: String,
+    period_seconds: u64,
+    untouched_percent: f64,
+    clients_affected: usize,
+}
+
+/// Makes the limit of the chosen algorithm, with its options, for a rate.
+pub type LimitFor<'a> = &'a (dyn Fn(Rate) -> anyhow::Result<Limit> + Sync);
+
+impl Suggestions {
+    pub fn find(
+        traffic: &Traffic,
+        log: Log,
+        limit_for: LimitFor<'_>,
+        options: String,
+    ) -> anyhow::Result<Self> {
+        // A log says little about a period much longer than itself.
+        let span = traffic.timeline.last - traffic.timeline.first;
+        let is_covered = |period: &Duration| period.as_secs() <= 60 || micros(*period) / 2 <= span;
+        let periods: Vec<_> = PERIODS
+            .map(Duration::from_secs)
+            .into_iter()
+            .filter(is_covered)
+            .collect();
+        let progress = progress::replaying(traffic.timeline.count * periods.len() as u64);
+        let found = threads::each(periods.len(), |index| {
+            Search {
+                traffic,
+                limit_for,
+                period: periods[index],
+                progress: &progress,
+            }
+            .suggestions()
+        })?;
+        Ok(Self {
+            log,
+            algorithm: limit_for(Rate::per_second(1))?.algorithm().to_string(),
+            suggestions: found.into_iter().flatten().collect(),
+            options,
+        })
+    }
+
+    pub fn in_words(&self) -> String {
+        let mut table = Table::new(["per", "99% of clients", "99.9% of clients", "all clients"]);
+        for period_row in self.suggestions.chunks(SHARES.len()) {
+            let name = Cell::from(period(Duration::from_secs(period_row[0].period_seconds)));
+            let cells = period_row.iter().map(|found| match found.clients_affected {
+                0 => found.limit.clone().into(),
+                count => Cell::with_aside(
+                    found.limit.clone(),
+                    format!("hits {}", plural(count as u64, "client")),
+                ),
+            });
+            table.rows.push([name].into_iter().chain(cells).collect());
+        }
+        // A minute is the period most used, and every log has a row for it.
+        let for_all = &self.suggestions[2 * SHARES.len() - 1];
+        format!(
+            "{}\nThe lowest {} limit that would have rejected nothing from\n\n{}\n\
+             Any one of them is ready for a policy file:\n\n\
+             [[rule]]\nname = \"default\"\nlimit = \"{}\"\nalgorithm = \"{}\"\n{}",
+            self.log.heading(),
+            self.algorithm,
+            table.for_terminal(),
+            for_all.limit,
+            self.algorithm,
+            self.options,
+        )
+    }
+}
+
+struct Search<'a> {
+    traffic: &'a Traffic,
+    limit_for: LimitFor<'a>,
+    period: Duration,
+    progress: &'a ProgressBar,
+}
+
+impl Search<'_> {
+    fn suggestions(&self) -> anyhow::Result<Vec<Suggestion>> {
+        let is_bucket = matches!(
+            self.limit(1)?.algorithm(),
+            Algorithm::TokenBucket | Algorithm::LeakyBucket
+        );
+        let needs = if is_bucket {
+            self.peaks()?
+        } else {
+            self.window_needs()?
+        };
+        let mut sorted = needs.clone();
+        sorted.sort_unstable();
+        let suggest = |share: usize| {
+            let tolerated = needs.len() * (1000 - share) / 1000;
+            let count = sorted[needs.len() - 1 - tolerated].clamp(1, Limit::MAX_COUNT);
+            let (count, clients_affected) = match is_bucket {
+                true => self.lowest_bucket(count, tolerated, &needs)?,
+                false => (count, needs.iter().filter(|&&need| need > count).count()),
+            };
+            Ok(Suggestion {
+                limit: Rate::new(count, self.period)?.to_string(),
+                period_seconds: self.period.as_secs(),
+                untouched_percent: share as f64 / 10.0,
+                clients_affected,
+            })
+        };
+        SHARES.into_iter().map(suggest).collect()
+    }
+
+    fn limit(&self, count: u64) -> anyhow::Result<Limit> {
+        (self.limit_for)(
+            Rate::new(count, self.period).context("no limit is high enough for these costs")?,
+        )
+    }
+
+    /// What a window counts does not depend on its limit until it rejects something. So one run at
+    /// the highest limit shows the least that each client needs.
+    fn window_needs(&self) -> anyhow::Result<Vec<u64>> {
+        let mut needs = vec![0; self.traffic.kinds.client_count(0)];
+        let mut all_passed = true;
+        self.try_limit(
+            Limit::MAX_COUNT,
+            |_| true,
+            |client, decision| {
+                needs[client] = (Limit::MAX_COUNT - decision.remaining()).max(needs[client]);
+                all_passed &= decision.is_allowed();
+            },
+        )?;
+        ensure!(all_passed, "no limit is high enough for these costs");
+        Ok(needs)
+    }
+
+    fn peaks(&self) -> anyhow::Result<Vec<u64>> {
+        let survey = Survey::of(self.traffic, &[vec![micros(self.period)]], self.progress)?;
+        Ok(survey.rules[0].peaks[0]
+            .iter()
+            .map(|peak| peak.amount)
+            .collect())
+    }
+
+    /// A bucket drains at a pace set by its count, so counts have to be tried. Returns the lowest
+    /// that affects no more than `tolerated` clients, and how many it does affect.
+    fn lowest_bucket(
+        &self,
+        guess: u64,
+        tolerated: usize,
+        peaks: &[u64],
+    ) -> anyhow::Result<(u64, usize)> {
+        // A bucket has room for whoever stays within its count, but a queue may take too long.
+        let limit = self.limit(1)?;
+        let can_time_out =
+            limit.algorithm() == Algorithm::LeakyBucket && max_delay(limit) < self.period;
+        let affected_by = |count: u64| {
+            self.progress.inc_length(self.traffic.timeline.count);
+            let mut is_affected = vec![false; peaks.len()];
+            let is_at_risk = |client: usize| can_time_out || peaks[client] > count;
+            self.try_limit(count, is_at_risk, |client, decision| {
+                is_affected[client] |= !decision.is_allowed()
+            })?;
+            anyhow::Ok(is_affected.iter().filter(|&&is| is).count())
+        };
+        // No bucket passes more than twice its count in a period, so half the guess is too little.
+        let (mut too_low, mut enough) = ((guess - 1) / 2, (guess, affected_by(guess)?));
+        while enough.1 > tolerated {
+            too_low = enough.0;
+            enough = (2 * too_low, affected_by(2 * too_low)?);
+        }
+        while enough.0 - too_low > 1 {
+            let middle = too_low.midpoint(enough.0);
+            match affected_by(middle)? {
+                affected if affected <= tolerated => enough = (middle, affected),
+                _ => too_low = middle,
+            }
+        }
+        Ok(enough)
+    }
+
+    fn try_limit(
+        &self,
+        count: u64,
+        includes: impl Fn(usize) -> bool,
+        mut observe: impl FnMut(usize, Decision),
+    ) -> anyhow::Result<()> {
+        let (traffic, limit) = (self.traffic, self.limit(count)?);
+        let mut stage = Stage::new(traffic, traffic.timeline.count);
+        let (limiter, max_delay) = (stage.store.limiter("default", limit), max_delay(limit));
+        traffic.timeline.for_each_batch(|events| {
+            for event in events {
+                let client = traffic.kinds.charges(event.kind)[0].client as usize;
+                if includes(client) {
+                    stage.set_time(event.time);
+                    let request = limiter.request(client).cost(event.cost.unwrap_or(1));
+                    observe(client, request.max_delay(max_delay).check());
+                }
+            }
+            self.progress.inc(events.len() as u64);
+            Ok(())
+        })?;
+        stage.inspect()
+    }
+}
+
+fn max_delay(limit: Limit) -> Duration {
+    Policy::from(limit).rules()[0].max_delay()
+}

@@ -1,0 +1,276 @@
+//! Counts what one policy did to the traffic.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use indicatif::ProgressBar;
+use spillgate::Limiter;
+use spillgate::policy::{Outcome, Policy, Rule};
+
+use super::engine::{self, Inspections, Ruling, Stage, micros};
+use super::gauges::{Axis, Delays, PeakRate, Series, Window};
+use super::traffic::{Charge, Traffic};
+
+/// What to record for charts.
+#[derive(Default)]
+pub struct Charts {
+    pub overview: Option<Axis>,
+    pub subjects: Vec<Subject>,
+}
+
+/// A client to look at closely, and when.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub rule: usize,
+    pub client: u32,
+    /// Which of the rule's limits the client pressed hardest.
+    pub limit: usize,
+    pub axis: Axis,
+}
+
+pub struct CloseUp {
+    pub subject: Subject,
+    pub series: Series,
+    /// The most that got through in one period, within the picture.
+    pub most: u64,
+}
+
+/// The result of one policy.
+pub struct Trial {
+    pub rules: Vec<Tally>,
+    /// All the rules together, unless there is just one and it meets every request.
+    pub whole: Option<Tally>,
+}
+
+/// The requests that met one rule, or all requests.
+#[derive(Default)]
+pub struct Tally {
+    pub offered: u64,
+    pub admitted: u64,
+    /// By this rule. The rest were rejected by others.
+    pub rejected: u64,
+    pub lacking_key: u64,
+    pub rejected_by_client: Vec<u64>,
+    /// For each of the rule's limits, the most that one client got through in its period.
+    pub most: Vec<u64>,
+    pub rate: PeakRate,
+    pub delays: Delays,
+    pub most_held: usize,
+    pub state_bytes: usize,
+    pub overview: Option<Series>,
+    pub close_ups: Vec<CloseUp>,
+    windows: Vec<Window>,
+    held: BinaryHeap<Reverse<Passage>>,
+}
+
+/// An admitted request on its way to the service.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Passage {
+    turn: u64,
+    /// The client and the cost, unless no limit counts it.
+    charge: Option<(u32, u64)>,
+}
+
+pub fn periods(rule: &Rule) -> Vec<u64> {
+    rule.limits()
+        .iter()
+        .map(|limit| micros(limit.rate().period()))
+        .collect()
+}
+
+impl Trial {
+    pub fn run(
+        traffic: &Traffic,
+        policy: &Policy,
+        charts: &Charts,
+        progress: &ProgressBar,
+    ) -> anyhow::Result<Self> {
+        let tally = |(index, rule)| Tally::of_rule(traffic, index, rule, charts);
+        let mut rules: Vec<_> = policy.rules().iter().enumerate().map(tally).collect();
+        let is_one_rule = matches!(policy.rules(), [only] if !only.is_shadow())
+            && traffic.kinds.has_one_charge_each();
+        let mut whole = (!is_one_rule).then(|| Tally::new(charts));
+        let mut footprints = Footprints::new(traffic, policy);
+
+        let state_bytes = engine::replay(traffic, policy, progress, |ruling| {
+            let turn = ruling
+                .is_allowed
+                .then(|| ruling.event.time + ruling.delay());
+            for (charge, &outcome) in ruling.charges.iter().zip(ruling.outcomes) {
+                rules[charge.rule as usize].add_charge(ruling, charge, outcome, turn);
+            }
+            if let Some(whole) = &mut whole {
+                whole.rejected += u64::from(!ruling.is_allowed);
+                whole.add(ruling.event.time, turn, None);
+            }
+            footprints
+                .as_mut()
+                .map_or(Ok(()), |footprints| footprints.add(ruling))
+        })?;
+
+        for tally in rules.iter_mut().chain(&mut whole) {
+            tally.release_until(u64::MAX);
+            tally.windows.clear();
+            tally.state_bytes = state_bytes;
+        }
+        for (tally, (stage, ..)) in rules
+            .iter_mut()
+            .zip(footprints.iter_mut().flat_map(|all| &mut all.rules))
+        {
+            stage.inspect()?;
+            tally.state_bytes = stage.peak_bytes;
+        }
+        Ok(Self { rules, whole })
+    }
+
+    pub fn overall(&self) -> &Tally {
+        self.whole.as_ref().unwrap_or(&self.rules[0])
+    }
+}
+
+impl Tally {
+    fn new(charts: &Charts) -> Self {
+        Self {
+            overview: charts.overview.map(Series::new),
+            ..Self::default()
+        }
+    }
+
+    fn of_rule(traffic: &Traffic, index: usize, rule: &Rule, charts: &Charts) -> Self {
+        let clients = traffic.kinds.client_count(index);
+        let subjects = charts
+            .subjects
+            .iter()
+            .filter(|subject| subject.rule == index);
+        let close_up = |&subject: &Subject| CloseUp {
+            subject,
+            series: Series::new(subject.axis),
+            most: 0,
+        };
+        Self {
+            rejected_by_client: vec![0; clients],
+            most: vec![0; rule.limits().len()],
+            windows: periods(rule)
+                .into_iter()
+                .map(|period| Window::new(period, clients))
+                .collect(),
+            close_ups: subjects.map(close_up).collect(),
+            ..Self::new(charts)
+        }
+    }
+
+    #[inline]
+    fn add_charge(
+        &mut self,
+        ruling: &Ruling<'_>,
+        charge: &Charge,
+        outcome: Outcome,
+        turn: Option<u64>,
+    ) {
+        let (time, cost) = (ruling.event.time, ruling.event.cost.unwrap_or(charge.cost));
+        let is_rejected = matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected);
+        if is_rejected {
+            self.rejected += 1;
+            self.rejected_by_client[charge.client as usize] += 1;
+        }
+        self.lacking_key += u64::from(charge.lacks_key);
+        let turn = turn.filter(|_| !is_rejected);
+        for close_up in &mut self.close_ups {
+            if close_up.subject.client == charge.client {
+                close_up.series.add(time, turn, cost);
+            }
+        }
+        self.add(
+            time,
+            turn,
+            (outcome != Outcome::Exempt).then_some((charge.client, cost)),
+        );
+    }
+
+    #[inline]
+    fn add(&mut self, time: u64, turn: Option<u64>, charge: Option<(u32, u64)>) {
+        self.offered += 1;
+        if let Some(overview) = &mut self.overview {
+            overview.add(time, turn, 1);
+        }
+        let Some(turn) = turn else {
+            return;
+        };
+        self.admitted += 1;
+        self.delays.add(turn - time);
+        self.release_until(time);
+        if turn == time {
+            self.pass(&Passage { turn, charge });
+        } else {
+            self.held.push(Reverse(Passage { turn, charge }));
+            self.most_held = self.most_held.max(self.held.len());
+        }
+    }
+
+    #[inline]
+    fn release_until(&mut self, time: u64) {
+        while self.held.peek().is_some_and(|next| next.0.turn <= time)
+            && let Some(Reverse(passage)) = self.held.pop()
+        {
+            self.pass(&passage);
+        }
+    }
+
+    #[inline]
+    fn pass(&mut self, passage: &Passage) {
+        self.rate.add(passage.turn);
+        let Some((client, cost)) = passage.charge else {
+            return;
+        };
+        for (limit, (window, most)) in self.windows.iter_mut().zip(&mut self.most).enumerate() {
+            let amount = window.add(passage.turn, client, cost);
+            *most = amount.max(*most);
+            for CloseUp { subject, most, .. } in &mut self.close_ups {
+                if (subject.client, subject.limit) == (client, limit)
+                    && subject.axis.step_at(passage.turn).is_some()
+                {
+                    *most = amount.max(*most);
+                }
+            }
+        }
+    }
+}
+
+/// Rules share a store, which cannot say whose its bytes are. So each rule's charges are made
+/// again in a store of its own, which decides nothing.
+struct Footprints {
+    rules: Vec<(Stage, Vec<Limiter>, Inspections)>,
+}
+
+impl Footprints {
+    fn new(traffic: &Traffic, policy: &Policy) -> Option<Self> {
+        let requests = traffic.timeline.count;
+        let footprint = |rule: &Rule| {
+            let stage = Stage::new(traffic, requests * rule.limits().len() as u64);
+            let limiters = rule
+                .limits()
+                .iter()
+                .map(|&limit| stage.store.limiter(rule.name(), limit))
+                .collect();
+            (stage, limiters, Inspections::over(requests))
+        };
+        (policy.rules().len() > 1).then(|| Self {
+            rules: policy.rules().iter().map(footprint).collect(),
+        })
+    }
+
+    fn add(&mut self, ruling: &Ruling<'_>) -> anyhow::Result<()> {
+        let charges = ruling.charges.iter().zip(ruling.outcomes);
+        for (charge, _) in charges.filter(|(_, outcome)| **outcome == Outcome::Allowed) {
+            let (stage, limiters, inspections) = &mut self.rules[charge.rule as usize];
+            stage.set_time(ruling.event.time);
+            for limiter in limiters {
+                _ = limiter.charge(charge.client, ruling.event.cost.unwrap_or(charge.cost));
+            }
+            if inspections.is_due() {
+                stage.inspect()?;
+            }
+        }
+        Ok(())
+    }
+}

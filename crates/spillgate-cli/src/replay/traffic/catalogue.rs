@@ -1,0 +1,145 @@
+//! The kinds of request in a log, and the clients of each rule.
+
+use spillgate::policy::Policy;
+
+use super::interner::{Interner, Texts};
+use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, Standing};
+
+/// Joins the parts of a key. It is escaped within them.
+pub const PART_SEPARATOR: char = '\x1f';
+
+/// What one kind of request asks of one rule.
+#[derive(Clone, Copy)]
+pub struct Charge {
+    pub cost: u64,
+    pub rule: u32,
+    /// Counted from 0 within the rule.
+    pub client: u32,
+    /// 0 for none.
+    plan: u32,
+    pub standing: Standing,
+    pub has_parts: bool,
+    /// Whether the request came without the rule's key, and so is counted by address.
+    pub lacks_key: bool,
+}
+
+/// [`Kinds`], while logs are still being read.
+#[derive(Default)]
+pub struct Catalogue {
+    signatures: Interner,
+    bounds: Vec<u32>,
+    charges: Vec<Charge>,
+    clients: Vec<Interner>,
+    plans: Interner,
+}
+
+impl Catalogue {
+    pub fn new(policy: &Policy) -> Self {
+        Self {
+            bounds: vec![0],
+            clients: policy.rules().iter().map(|_| Interner::default()).collect(),
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn kind_of(&mut self, signature: &[u8], matcher: &mut Matcher<'_>) -> anyhow::Result<u32> {
+        let (kind, is_new) = self.signatures.intern(signature)?;
+        if is_new {
+            self.add_kind(signature, matcher)?;
+        }
+        Ok(kind)
+    }
+
+    #[cold]
+    fn add_kind(&mut self, signature: &[u8], matcher: &mut Matcher<'_>) -> anyhow::Result<()> {
+        matcher.expand(signature, |met| {
+            self.charges.push(Charge {
+                cost: met.cost,
+                rule: met.rule as u32,
+                client: self.clients[met.rule].intern(met.key)?.0,
+                plan: match met.plan {
+                    [] => 0,
+                    name => self.plans.intern(name)?.0 + 1,
+                },
+                standing: met.standing,
+                has_parts: met.key.contains(&(PART_SEPARATOR as u8)),
+                lacks_key: met.lacks_key,
+            });
+            Ok(())
+        })?;
+        self.bounds.push(self.charges.len().try_into()?);
+        Ok(())
+    }
+
+    pub fn into_kinds(self) -> Kinds {
+        let has_one_each = self.bounds.iter().zip(0..).all(|(&bound, at)| bound == at);
+        Kinds {
+            bounds: (!has_one_each).then_some(self.bounds),
+            charges: self.charges,
+            clients: self.clients.into_iter().map(Interner::into_texts).collect(),
+            plans: self.plans.into_texts(),
+        }
+    }
+}
+
+pub struct Kinds {
+    /// Where each kind's charges begin and end. `None` if each has just one, which saves a lookup.
+    bounds: Option<Vec<u32>>,
+    charges: Vec<Charge>,
+    /// For each rule.
+    clients: Vec<Texts>,
+    plans: Texts,
+}
+
+impl Kinds {
+    /// One for each rule that the kind meets, in the order of the policy.
+    #[inline]
+    pub fn charges(&self, kind: u32) -> &[Charge] {
+        let kind = kind as usize;
+        match &self.bounds {
+            Some(bounds) => &self.charges[bounds[kind] as usize..bounds[kind + 1] as usize],
+            None => &self.charges[kind..=kind],
+        }
+    }
+
+    pub fn has_one_charge_each(&self) -> bool {
+        self.bounds.is_none()
+    }
+
+    pub fn most_rules_met(&self) -> usize {
+        let counts = self.bounds.iter().flat_map(|bounds| bounds.windows(2));
+        counts
+            .map(|pair| (pair[1] - pair[0]) as usize)
+            .max()
+            .unwrap_or(1)
+    }
+
+    pub fn client_count(&self, rule: usize) -> usize {
+        self.clients[rule].len()
+    }
+
+    /// The parts of the key, joined by [`PART_SEPARATOR`].
+    #[inline]
+    pub fn key(&self, rule: usize, client: u32) -> &str {
+        self.clients[rule].get(client)
+    }
+
+    /// As [`key`](Self::key), but the same for an address whether or not it stands in for a key.
+    pub fn bare_key(&self, rule: usize, client: u32) -> &str {
+        let key = self.key(rule, client);
+        key.strip_prefix(BY_ADDRESS).unwrap_or(key)
+    }
+
+    /// The key as people write it, with commas between its parts.
+    pub fn key_in_words(&self, rule: usize, client: u32) -> String {
+        self.bare_key(rule, client)
+            .replace(PART_SEPARATOR, ",")
+            .replace(KEPT_SPACE, " ")
+    }
+
+    #[inline]
+    pub fn plan(&self, charge: &Charge) -> Option<&str> {
+        charge.plan.checked_sub(1).map(|plan| self.plans.get(plan))
+    }
+}

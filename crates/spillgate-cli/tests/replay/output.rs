@@ -1,0 +1,157 @@
+//! The terminal table, the page and the demo.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::{Desk, NOON, assert_has, common};
+
+const HOSTILE: &str = "<img src=x id=evil>'\"\u{1b}[2J\u{9b}\u{202e}";
+
+fn examples() -> Desk {
+    let read = |name| {
+        fs::read(format!(
+            "{}/../../examples/{name}",
+            env!("CARGO_MANIFEST_DIR")
+        ))
+        .unwrap()
+    };
+    Desk::with_log(read("access.log")).and("policy", read("replay.toml"))
+}
+
+fn hostile_log() -> Desk {
+    Desk::with_log(format!("{}\n", json!({"time": NOON, "key": HOSTILE})).repeat(3) + HOSTILE)
+}
+
+#[test]
+fn the_shipped_example_runs_cleanly() {
+    let desk = examples();
+    let (out, warnings) = desk.text("log --limit 60/min");
+    assert_eq!(warnings, "");
+    let row = out
+        .lines()
+        .find(|line| line.starts_with("fixed-window"))
+        .unwrap();
+    assert_has(row, " 120/min ");
+    let (_, hardest) = out.split_once("hit hardest").unwrap();
+    assert!(
+        hardest.lines().nth(4).unwrap().starts_with("203.0.113.66 "),
+        "{hardest}"
+    );
+
+    let (out, warnings) = desk.text("log --config policy --html page.html");
+    assert_eq!(warnings, "");
+    for name in ["login", "api", "pages", "all requests"] {
+        assert_has(&out, &format!("\n{name}  "));
+        assert_has(
+            &fs::read_to_string(desk.path("page.html")).unwrap(),
+            &format!("<b>{name}</b>"),
+        );
+    }
+}
+
+#[test]
+fn text_from_a_log_stays_text() {
+    let desk = hostile_log();
+    for flags in ["--html page.html", "--json", "--decisions"] {
+        let (out, warnings) = desk.text(&format!("log --limit 1/min {flags}"));
+        for text in [out, warnings] {
+            assert_has(&text, "<img src=x");
+            assert!(!text.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{text:?}");
+        }
+    }
+    assert_eq!(desk.decisions("log --limit 1/min")[0]["key"], HOSTILE);
+    let page = fs::read_to_string(desk.path("page.html")).unwrap();
+    for markup in ["<img", "<script", "<link", "url(", "://", "\u{202e}"] {
+        assert!(!page.contains(markup), "{markup}");
+    }
+}
+
+#[test]
+#[ignore = "needs chromium: run scripts/test"]
+fn a_browser_shows_the_page_and_a_logs_markup_as_text() {
+    let desk = hostile_log();
+    desk.text("log --limit 1/min --html page.html");
+    let mut chromium = Command::new("chromium");
+    let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+                 --disable-component-update --disable-sync --dump-dom";
+    chromium
+        .args(flags.split(' '))
+        .arg("--host-resolver-rules=MAP * ~NOTFOUND");
+    // Chromium will not start its sandbox as root, as in a container.
+    if Command::new("id").arg("-u").output().unwrap().stdout == b"0\n" {
+        chromium.arg("--no-sandbox");
+    }
+    chromium.arg(format!(
+        "--user-data-dir={}",
+        desk.path("profile").display()
+    ));
+    let output = chromium
+        .arg(format!("file://{}", desk.path("page.html").display()))
+        .output()
+        .unwrap();
+    let document = String::from_utf8(output.stdout).unwrap();
+    assert_has(&document, "<code>&lt;img src=x id=evil&gt;");
+    assert_has(&document, "limit 1/min</b>");
+    assert!(!document.contains("<img"));
+    assert_eq!(
+        document.matches("</svg>").count(),
+        10,
+        "five in the overview and five up close"
+    );
+}
+
+#[test]
+fn reports_shorten_a_key_that_may_be_a_credential() {
+    let secret = "made-up-0123456789-secret";
+    let desk = Desk::with_log(
+        format!(
+            "{}\n",
+            json!({"time": NOON, "ip": "192.0.2.1", "x-api-key": secret})
+        )
+        .repeat(2),
+    )
+    .and(
+        "policy",
+        "[[rule]]\nname = 'api'\nkey = 'header:x-api-key'\nlimit = '1/min'\n",
+    );
+    let reports = ["--html page.html", "--json"]
+        .map(|flags| desk.text(&format!("log --config policy {flags}")).0);
+    for report in reports
+        .into_iter()
+        .chain([fs::read_to_string(desk.path("page.html")).unwrap()])
+    {
+        assert!(
+            report.contains("made…cret") && !report.contains(secret),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn the_page_never_takes_the_place_of_a_log() {
+    let desk = examples();
+    let before = fs::read(desk.path("log")).unwrap();
+    desk.assert_fails("--limit 1/min --html log", "would overwrite log");
+    assert_eq!(fs::read(desk.path("log")).unwrap(), before);
+}
+
+#[test]
+fn the_demo_draws_five_different_timelines() {
+    let output = common::spillgate().arg("demo").output().unwrap();
+    let out = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success() && out.lines().all(|line| line.chars().count() <= 80),
+        "{out}"
+    );
+    let timeline = |algorithm: spillgate::Algorithm| {
+        let lines = out
+            .lines()
+            .skip_while(|line| !line.starts_with(&algorithm.to_string()));
+        lines.skip(1).take(3).collect::<String>()
+    };
+    let timelines = BTreeSet::from(spillgate::Algorithm::ALL.map(timeline));
+    assert!(timelines.len() == 5 && !timelines.contains(""), "{out}");
+}
