@@ -72,7 +72,7 @@ fn draw(rows: &[Row<'_>]) -> String {
     let top = offered.iter().copied().max().unwrap_or(1);
     let mut text = format!(
         "One made-up client against a limit of {RATE}. Each column is {}.\n\
-         Bars are requests that reach the service; a number beneath counts those rejected.\n\n\
+         Bars are requests that reach the service; numbers count those rejected.\n\n\
          {}  {} requests\n",
         span(AXIS.step),
         style("offered").bold(),
@@ -146,9 +146,9 @@ fn bars(amounts: &[u64], top: u64) -> impl Iterator<Item = String> {
 fn character(algorithm: Algorithm) -> &'static str {
     match algorithm {
         Algorithm::FixedWindow => "double at a window's edge",
-        Algorithm::SlidingLog => "exact, an entry for each hit",
-        Algorithm::SlidingCounter => "as safe, in bounded memory",
-        Algorithm::TokenBucket => "a burst, then a steady refill",
+        Algorithm::SlidingLog => "exact, one entry per hit",
+        Algorithm::SlidingCounter => "as safe, in less memory",
+        Algorithm::TokenBucket => "a burst, then a trickle",
         Algorithm::LeakyBucket => "queued, and let out evenly",
     }
 }

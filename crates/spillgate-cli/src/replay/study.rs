@@ -130,12 +130,12 @@ impl Plan {
                 };
                 for client in first_by(clients, SUBJECTS, rank) {
                     let (peak, period) = (peaks[client as usize], periods[rule][limit]);
-                    // Two periods on either side of the window's edge that lies within the peak.
-                    let start = (peak.time / period).saturating_sub(2) * period;
+                    // From one period before the window's edge that lies within the peak.
+                    let start = (peak.time / period).saturating_sub(1) * period;
                     let axis = Axis {
                         start,
                         step: period / STEPS_PER_PERIOD,
-                        steps: 4 * STEPS_PER_PERIOD as usize,
+                        steps: 3 * STEPS_PER_PERIOD as usize,
                     };
                     let excess = (u128::from(peak.amount) << 32) / count;
                     candidates.push((

@@ -271,8 +271,7 @@ impl Entry {
 pub fn without_port(text: &[u8]) -> &[u8] {
     let bare = match text {
         [b'[', rest @ ..] => memchr(b']', rest).map(|end| &rest[..end]),
-        _ if text.contains(&b'.') => memrchr(b':', text).map(|colon| &text[..colon]),
-        _ => None,
+        _ => (memrchr(b':', text).map(|colon| &text[..colon])).filter(|bare| bare.contains(&b'.')),
     };
     bare.filter(|bare| address(bare).is_some()).unwrap_or(text)
 }

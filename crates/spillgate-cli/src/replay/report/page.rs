@@ -57,20 +57,17 @@ pub fn page(study: &Study<'_>, summary: &Summary, subjects: &[Subject]) -> Strin
     }
     html += "</section>\n";
 
-    for (index, subject) in subjects.iter().enumerate() {
-        html += &close_up(study, &rows, subject);
-        if index == 0 {
-            html += &overview(study, &rows);
-        }
-    }
-    if subjects.is_empty() {
-        html += &overview(study, &rows);
-    }
+    let mut close_ups = subjects
+        .iter()
+        .map(|subject| close_up(study, &rows, subject));
+    html.extend(close_ups.next());
+    html += &overview(study, &rows);
     html += &spreads(study);
     if let Some(table) = summary.hardest_hit_table() {
         let lead = "What each sent, the most that it sent in one period, and how many of its requests were rejected.";
         html += &section("Clients hit hardest", lead, &table.for_page());
     }
+    html.extend(close_ups);
     html + "</main>\n<footer>Decided by Spillgate's own policy and store code, on the log's clock. Times are UTC. \
             Real clients may retry or back off when rejected; a log cannot show that.</footer>\n"
 }
@@ -130,10 +127,10 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
                 figure: format!("{}/{per}", number(own.most)),
                 caption: match own.most > rate.count() && rate.count() > 0 {
                     true => format!(
-                        "at most, {:.2}× the limit",
+                        "peak, {:.2}× the limit",
                         own.most as f64 / rate.count() as f64
                     ),
-                    false => "at most".to_owned(),
+                    false => "peak".to_owned(),
                 },
                 is_alarming: own.most > rate.count(),
             });
@@ -150,7 +147,7 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
         })
     };
     let mut lead = format!(
-        "It peaked at {}/{per} against a limit of {rate}. Each bar is {}.",
+        "It sent up to {}/{per} against a limit of {rate}. Each bar is {}.",
         number(peak.amount),
         span(subject.axis.step)
     );
@@ -205,7 +202,7 @@ fn spreads(study: &Study<'_>) -> String {
         }
     }
     let lead = "Clients, by the most that each sent in any one period. A bar holds those up to the rate beneath it; \
-                heights are square roots, so that a few heavy clients still show.";
+                heights are square roots, so small bars show.";
     if html.is_empty() {
         html
     } else {
