@@ -102,6 +102,19 @@ pub struct Receipt {
     pub(crate) time: u64,
     /// Meter: the level just then, with the charge on top.
     pub(crate) level: u128,
+    /// The charge was made on this node alone, while its shared store was away.
+    pub(crate) degraded: bool,
+}
+
+impl Receipt {
+    #[inline(always)]
+    pub(crate) fn new(time: u64, level: u128) -> Self {
+        Self {
+            time,
+            level,
+            degraded: false,
+        }
+    }
 }
 
 pub(crate) type DecisionList = SmallVec<[Decision; 2]>;

@@ -10,7 +10,6 @@ pub struct Error {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(dead_code)]
 enum Kind {
     Invalid,
     Store,
@@ -24,12 +23,20 @@ impl Error {
         }
     }
 
+    #[cfg(feature = "_shared")]
+    pub(crate) fn store(message: impl fmt::Display) -> Self {
+        Self {
+            kind: Kind::Store,
+            message: message.to_string().into(),
+        }
+    }
+
     /// The caller's input is at fault, and nothing was charged.
     pub fn is_invalid(&self) -> bool {
         self.kind == Kind::Invalid
     }
 
-    /// A shared store failed, or holds a value that cannot be read.
+    /// A shared store refused us, or could not be reached for a call that has no fallback.
     pub fn is_store(&self) -> bool {
         self.kind == Kind::Store
     }

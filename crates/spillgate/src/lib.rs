@@ -46,3 +46,5 @@ pub use limiter::{AsyncLimiter, Limiter, Request};
 pub use rate::{Rate, parse_duration};
 pub use store::Store;
 pub use store::memory::{MemoryStats, MemoryStore, MemoryStoreBuilder};
+#[cfg(feature = "_shared")]
+pub use store::shared::{OnStoreError, SharedStats, StoreBuilder};

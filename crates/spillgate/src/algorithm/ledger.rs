@@ -204,10 +204,7 @@ impl Machine for Ledger {
         } else {
             self.entries.push(Entry { expiry, total });
         }
-        Receipt {
-            time: expiry,
-            level: 0,
-        }
+        Receipt::new(expiry, 0)
     }
 
     fn refund_newest(&mut self, _: &Limit, at: u64, mut cost: u64) {

@@ -65,13 +65,7 @@ impl Meter {
                 go
             };
             self.held += cost;
-            return (
-                self,
-                Receipt {
-                    time: go,
-                    level: amount,
-                },
-            );
+            return (self, Receipt::new(go, amount));
         }
         let receipt = self.raise(amount);
         (self, receipt)
@@ -80,10 +74,7 @@ impl Meter {
     #[inline(always)]
     fn raise(&mut self, amount: u128) -> Receipt {
         self.level += amount;
-        Receipt {
-            time: self.time,
-            level: self.level,
-        }
+        Receipt::new(self.time, self.level)
     }
 }
 

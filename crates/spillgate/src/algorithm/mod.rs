@@ -11,7 +11,7 @@ mod meter;
 pub(crate) use ledger::Ledger;
 pub(crate) use meter::Meter;
 
-use crate::decision::NEVER;
+use crate::decision::{DecisionList, NEVER};
 use crate::rate::DAY;
 use crate::{Decision, Limit, Receipt};
 
@@ -21,7 +21,7 @@ pub(crate) const MAX_WAIT: u64 = 36_525 * DAY;
 /// Waits are reported as this, about 142 years, when a debt would take longer to clear.
 const HORIZON: u64 = 1 << 52;
 /// Usage, with debt and bookings, stops here.
-const MAX_USED: u64 = 1000 * Limit::MAX_COUNT;
+pub(crate) const MAX_USED: u64 = 1000 * Limit::MAX_COUNT;
 
 /// One key's usage. The default is a key that has none. `at` is never before [`Machine::time`].
 pub(crate) trait Machine: Default {
@@ -46,7 +46,7 @@ pub(crate) trait Machine: Default {
 }
 
 /// What a request wants of one limit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Ask {
     pub limit: Limit,
     pub cost: u64,
@@ -144,6 +144,24 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
         decision.next_unit_after = state.wait_for(limit, at, one_more) + behind;
     }
     (decision, effect)
+}
+
+/// Decides an all-or-nothing set, given a function that applies one operation to every member.
+/// Those admitted go ahead together, after the longest of their delays and at least `min_delay`.
+#[inline]
+pub(crate) fn all_or_nothing(
+    op: Op,
+    min_delay: u64,
+    mut apply_to_each: impl FnMut(Op) -> DecisionList,
+) -> DecisionList {
+    let peeks = apply_to_each(Op::Peek);
+    if op != Op::Check || !peeks.iter().all(Decision::is_allowed) {
+        return peeks;
+    }
+    let delay = peeks
+        .iter()
+        .fold(min_delay, |longest, peek| longest.max(peek.delay));
+    apply_to_each(Op::Charge { delay })
 }
 
 /// Returns the retry time, which is 0 if the request is admitted, and its delay.

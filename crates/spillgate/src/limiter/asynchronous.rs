@@ -4,7 +4,11 @@ use super::set::Set;
 use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::store::memory::{self, Item};
-use crate::{Decision, Decisions, Error, Key, Limit, Limiter, MemoryStore, Receipt, Request};
+#[cfg(feature = "_shared")]
+use crate::store::shared::{Member, SharedStore};
+use crate::{
+    Decision, Decisions, Error, Key, Limit, Limiter, MemoryStore, Receipt, Request, Store,
+};
 
 /// Enforces one limit for each key, on any [`Store`](crate::Store). It has the calls of
 /// [`Limiter`], which documents them, as futures. Clones share their usage and their limit.
@@ -21,16 +25,27 @@ use crate::{Decision, Decisions, Error, Key, Limit, Limiter, MemoryStore, Receip
 /// ```
 #[derive(Clone, Debug)]
 pub struct AsyncLimiter {
+    store: Store,
+    /// On the store's own memory, which stands in for a shared store during an outage.
     local: Limiter,
 }
 
 impl From<Limiter> for AsyncLimiter {
     fn from(local: Limiter) -> Self {
-        Self { local }
+        Self::on(local.store().clone().into(), local)
     }
 }
 
 impl AsyncLimiter {
+    pub(crate) fn on(store: Store, local: Limiter) -> Self {
+        Self { store, local }
+    }
+
+    /// The store that it keeps usage in.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// See [`Limiter::name`].
     pub fn name(&self) -> &str {
         self.local.name()
@@ -50,12 +65,16 @@ impl AsyncLimiter {
     /// See [`Limiter::with_limit`].
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
-        self.local.with_limit(limit).into()
+        Self::on(self.store.clone(), self.local.with_limit(limit))
     }
 
     /// See [`Limiter::request`].
     #[inline]
     pub fn request(&self, key: impl Key) -> Request<'_, Self> {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.store.shared {
+            return Request::new(self, shared.digest(&key));
+        }
         Request::new(self, self.local.request(key).key)
     }
 
@@ -102,37 +121,76 @@ impl AsyncLimiter {
         self.request(key).wait().await
     }
 
-    /// See [`Limiter::check_all`].
+    /// See [`Limiter::check_all`]. If one request is on a shared store, all must be on that store.
     pub async fn check_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(Op::Check, requests.iter().copied()).await
+        Self::decide_all(Op::Check, requests, false).await
     }
 
     /// See [`Limiter::peek_all`].
     pub async fn peek_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(Op::Peek, requests.iter().copied()).await
+        Self::decide_all(Op::Peek, requests, false).await
     }
 
     /// See [`Limiter::wait_all`].
     pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        let decisions =
-            Self::decide_all(Op::Check, requests.iter().copied().map(Request::waiting)).await?;
+        let decisions = Self::decide_all(Op::Check, requests, true).await?;
         hold(requests, decisions.each()).await;
         Ok(decisions)
     }
 
     /// See [`Limiter::check_batch`].
     pub async fn check_batch(requests: &[Request<'_, Self>]) -> Result<Vec<Decision>, Error> {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = shared_store_of(requests)? {
+            let members: Vec<_> = requests.iter().map(Request::member).collect();
+            return Ok(Box::pin(shared.check_batch(&members)).await);
+        }
         Ok(memory::check_batch(
             requests.iter().map(Request::<Self>::filed),
         ))
     }
 
-    async fn decide_all<'a>(
+    async fn decide_all(
         op: Op,
-        requests: impl ExactSizeIterator<Item = Request<'a, Self>>,
+        requests: &[Request<'_, Self>],
+        wait: bool,
     ) -> Result<Decisions, Error> {
-        Ok(Set::new(requests.map(|request| request.filed()))?.decide_in_memory(op))
+        let each = requests
+            .iter()
+            .map(|request| if wait { request.waiting() } else { *request }.filed());
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = shared_store_of(requests)? {
+            return Box::pin(async move {
+                let set = Set::new(each)?;
+                let members = set.members().map(|(first, item)| Member {
+                    key: requests[first].key,
+                    item,
+                });
+                let members: smallvec::SmallVec<[_; 2]> = members.collect();
+                Ok(set.answer(shared.decide_all(op, &members).await))
+            })
+            .await;
+        }
+        Ok(Set::new(each)?.decide_in_memory(op))
     }
+}
+
+#[cfg(feature = "_shared")]
+#[inline]
+fn shared_store_of<'a>(
+    requests: &[Request<'a, AsyncLimiter>],
+) -> Result<Option<&'a SharedStore>, Error> {
+    let mut stores = requests
+        .iter()
+        .map(|request| request.limiter.store.shared.as_deref());
+    let first = stores.next().flatten();
+    let address = |store: Option<&SharedStore>| store.map(std::ptr::from_ref);
+    if stores.any(|other| address(other) != address(first)) {
+        return Err(Error::invalid(
+            "requests in one call must all be in memory, or all on one shared store",
+        ));
+    }
+    Ok(first)
 }
 
 impl<'a> Request<'a, AsyncLimiter> {
@@ -171,21 +229,45 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[inline(always)]
     fn filed(&self) -> (&'a MemoryStore, Item) {
         let local = &self.limiter.local;
-        (local.store(), self.item_under(local.terms()))
+        let mut item = self.item_under(local.terms());
+        // A shared store's digest can be worked out by anyone, who could then aim at one table slot.
+        if !self.limiter.store.is_memory() {
+            item.digest = local.store().digest(&item.digest);
+        }
+        (local.store(), item)
+    }
+
+    #[cfg(feature = "_shared")]
+    fn member(&self) -> Member {
+        Member {
+            key: self.key,
+            item: self.filed().1,
+        }
     }
 
     async fn apply(self, op: Op) -> Result<Decision, Error> {
+        // Boxed, so that a call on the memory store does not carry a large future.
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.limiter.store.shared {
+            return Box::pin(shared.apply(op, self.member())).await;
+        }
         let (store, item) = self.filed();
         Ok(store.apply(op, &item))
+    }
+
+    fn cancel(self, receipt: Receipt) {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.limiter.store.shared {
+            return shared.cancel(self.member(), receipt);
+        }
+        let (store, item) = self.filed();
+        let _ = store.apply(Op::Cancel(receipt), &item);
     }
 }
 
 async fn hold(requests: &[Request<'_, AsyncLimiter>], decisions: &[Decision]) {
     if let Some(first) = requests.first() {
-        let cancel = |index: usize, receipt| {
-            let (store, item) = requests[index].filed();
-            _ = store.apply(Op::Cancel(receipt), &item);
-        };
+        let cancel = |index: usize, receipt| requests[index].cancel(receipt);
         until_turn(first.limiter.local.store().clock(), decisions, cancel).await;
     }
 }

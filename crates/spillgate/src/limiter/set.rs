@@ -64,12 +64,24 @@ impl<'a> Set<'a> {
     pub fn decide_in_memory(&self, op: Op) -> Decisions {
         self.answer(match &self.members[..] {
             [(store, item)] => smallvec![store.apply(op, item)],
-            members => memory::decide_all(op, members),
+            members => memory::decide_all(op, 0, members),
         })
     }
 
+    /// Each member, and the index of the first request that it stands for.
+    #[cfg(feature = "_shared")]
+    pub fn members(&self) -> impl Iterator<Item = (usize, Item)> {
+        let first_request = |member| {
+            self.places
+                .iter()
+                .position(|place| usize::from(*place) == member)
+        };
+        let members = self.members.iter().enumerate();
+        members.filter_map(move |(index, (_, item))| Some((first_request(index)?, *item)))
+    }
+
     /// Turns a decision for each member into one for each request.
-    fn answer(&self, decisions: DecisionList) -> Decisions {
+    pub fn answer(&self, decisions: DecisionList) -> Decisions {
         if decisions.len() == self.places.len() {
             return Decisions(decisions);
         }

@@ -1,13 +1,25 @@
 //! Where usage is kept. A store makes a decision atomic, and nothing more.
 
 pub(crate) mod memory;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(feature = "_shared")]
+pub(crate) mod shared;
 
+#[cfg(feature = "_shared")]
+use std::sync::Arc;
+
+#[cfg(feature = "_shared")]
+use self::shared::{SharedStats, SharedStore, StoreBuilder};
 use crate::{AsyncLimiter, Limit, MemoryStore};
 
 /// Any store, behind the async calls. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Store {
+    /// The store itself, or what stands in for a shared one during an outage.
     local: MemoryStore,
+    #[cfg(feature = "_shared")]
+    pub(crate) shared: Option<Arc<SharedStore>>,
 }
 
 impl Store {
@@ -16,24 +28,56 @@ impl Store {
         MemoryStore::new().into()
     }
 
-    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage.
+    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage,
+    /// in every process that uses the store.
     pub fn limiter(&self, name: &str, limit: Limit) -> AsyncLimiter {
-        self.local.limiter(name, limit).into()
+        AsyncLimiter::on(self.clone(), self.local.limiter(name, limit))
     }
 
     /// Whether usage is kept in this process alone, so that every call but a wait is ready at once.
+    #[inline]
     pub fn is_memory(&self) -> bool {
+        #[cfg(feature = "_shared")]
+        if self.shared.is_some() {
+            return false;
+        }
         true
     }
 
     /// Whether the store has answered at least once.
     pub fn is_ready(&self) -> bool {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return shared.has_answered();
+        }
         true
+    }
+}
+
+#[cfg(feature = "_shared")]
+impl Store {
+    /// Opens the store at `url` with the default options; see [`StoreBuilder::connect`].
+    pub async fn connect(url: &str) -> Result<Self, crate::Error> {
+        Self::builder().connect(url).await
+    }
+
+    /// Starts a store with other options.
+    pub fn builder() -> StoreBuilder {
+        StoreBuilder::default()
+    }
+
+    /// How a shared store is doing; `None` for the memory store.
+    pub fn shared_stats(&self) -> Option<SharedStats> {
+        self.shared.as_ref().map(|shared| shared.stats())
     }
 }
 
 impl From<MemoryStore> for Store {
     fn from(local: MemoryStore) -> Self {
-        Self { local }
+        Self {
+            local,
+            #[cfg(feature = "_shared")]
+            shared: None,
+        }
     }
 }

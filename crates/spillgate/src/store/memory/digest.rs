@@ -2,10 +2,15 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+use rapidhash::v3::{RapidSecrets, rapidhash_v3, rapidhash_v3_nano_inline};
 
-use crate::Key;
 use crate::key::sealed::Sink;
+use crate::{Key, Limit};
+
+/// What tells one limit's state from another's. Shared stores keep it, so it must never change.
+pub(super) fn identity(name: &str, limit: &Limit) -> u64 {
+    rapidhash_v3(format!("{}/{}/{name}", limit.algorithm, limit.rate.period).as_bytes())
+}
 
 /// Version 3 of rapidhash, whose output is fixed, with secrets drawn from one random seed.
 pub(super) struct Digester(RapidSecrets);

@@ -19,7 +19,7 @@ pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
 use self::shard::{LockedShard, ShardGuard};
-use crate::algorithm::Op;
+use crate::algorithm::{Op, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
 use crate::rate::SECOND;
@@ -143,7 +143,7 @@ impl MemoryStore {
     pub(crate) fn terms(&self, name: &str, limit: Limit) -> Terms {
         Terms {
             limit,
-            identity: self.digest(&(name, limit.algorithm.name(), limit.rate.period)),
+            identity: digest::identity(name, &limit),
             index: self.0.room.index_of(limit),
         }
     }
@@ -202,7 +202,11 @@ pub(crate) fn check_batch<'a>(
 }
 
 /// Checks or peeks at distinct keys, all or nothing. They may be in different stores.
-pub(crate) fn decide_all(op: Op, requests: &[(&MemoryStore, Item)]) -> DecisionList {
+pub(crate) fn decide_all(
+    op: Op,
+    min_delay: u64,
+    requests: &[(&MemoryStore, Item)],
+) -> DecisionList {
     // Locking in order of address keeps overlapping sets from deadlock.
     let address = |(store, item): &(&MemoryStore, Item)| std::ptr::from_ref(store.shard(item));
     let mut sorted: SmallVec<[_; 4]> = requests.iter().collect();
@@ -224,22 +228,13 @@ pub(crate) fn decide_all(op: Op, requests: &[(&MemoryStore, Item)]) -> DecisionL
             store.0.clock.now()
         }
     };
-    let mut apply_each = |op| -> DecisionList {
+    let decisions = all_or_nothing(op, min_delay, |op| {
         let each = requests.iter().map(|request @ (store, item)| {
             let guard = sorted.partition_point(|other| address(other) < address(request));
             guards[guard].apply(op, item, now(store), &store.0.room)
         });
         each.collect()
-    };
-    let mut decisions = apply_each(Op::Peek);
-    if op == Op::Check && decisions.iter().all(Decision::is_allowed) {
-        let delay = decisions
-            .iter()
-            .map(|decision| decision.delay)
-            .max()
-            .unwrap_or(0);
-        decisions = apply_each(Op::Charge { delay });
-    }
+    });
 
     drop(guards);
     for (store, _) in requests {

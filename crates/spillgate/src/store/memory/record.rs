@@ -14,7 +14,7 @@ pub(super) const MAX_CATALOGUED: usize = 1 << (64 - TIME_BITS);
 pub(crate) struct Terms {
     pub limit: Limit,
     /// A digest of the name, algorithm and period.
-    pub(super) identity: u64,
+    pub identity: u64,
     /// Its place in the store's catalogue, or [`MAX_CATALOGUED`].
     pub(super) index: u16,
 }

@@ -1,0 +1,172 @@
+//! Opening a store by its URL.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::digest::Digester;
+use super::gather::Gatherer;
+use super::outage::Fallback;
+use super::remembered::Remembered;
+use super::{Backend, OnStoreError, SharedStore};
+use crate::{Error, ManualClock, MemoryStore, MemoryStoreBuilder, Store};
+
+const MAX_NAMESPACE: usize = 64;
+
+/// Options for a [`Store`] that is opened by its URL.
+///
+/// ```no_run
+/// # async fn run() -> Result<(), spillgate::Error> {
+/// # use spillgate::{OnStoreError, Store};
+/// let store = Store::builder()
+///     .namespace("billing")
+///     .on_store_error(OnStoreError::Deny)
+///     .connect("redis://127.0.0.1:6379")
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct StoreBuilder {
+    namespace: String,
+    secret: Vec<u8>,
+    timeout: Duration,
+    on_store_error: OnStoreError,
+    remember_rejections: bool,
+    memory: MemoryStoreBuilder,
+    clock: Option<ManualClock>,
+}
+
+impl Default for StoreBuilder {
+    fn default() -> Self {
+        Self {
+            namespace: "default".into(),
+            secret: Vec::new(),
+            timeout: Duration::from_millis(500),
+            on_store_error: OnStoreError::default(),
+            remember_rejections: true,
+            memory: MemoryStore::builder(),
+            clock: None,
+        }
+    }
+}
+
+impl StoreBuilder {
+    /// Keeps this service's usage apart from that of others on the same store. Up to 64 ASCII
+    /// letters, digits, `-`, `_` and `.`; "default" by default.
+    pub fn namespace(mut self, namespace: &str) -> Self {
+        self.namespace = namespace.into();
+        self
+    }
+
+    /// Keys the digests, so that someone who can read the store cannot find an address in it by
+    /// guessing. Every node needs the same secret; changing it starts every key afresh.
+    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.secret = secret.as_ref().into();
+        self
+    }
+
+    /// How long the store may take over one round trip before it counts as away; 500 ms by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// What to do while the store is away.
+    pub fn on_store_error(mut self, policy: OnStoreError) -> Self {
+        self.on_store_error = policy;
+        self
+    }
+
+    /// Whether to answer a repeat of a rejected request from memory, for up to a second. On by
+    /// default; a reset or refund on another node can then take that long to be seen.
+    pub fn remember_rejections(mut self, remember: bool) -> Self {
+        self.remember_rejections = remember;
+        self
+    }
+
+    /// Caps the memory store, which is either the store itself or its stand-in during an outage.
+    pub fn max_bytes(mut self, max_bytes: usize) -> Self {
+        self.memory = self.memory.max_bytes(max_bytes);
+        self
+    }
+
+    /// Decides on a manual clock, which is sent with each call, instead of the store's own.
+    pub fn clock(mut self, clock: &ManualClock) -> Self {
+        self.memory = self.memory.clock(clock);
+        self.clock = Some(clock.clone());
+        self
+    }
+
+    /// Opens `memory`, or a shared store on the current tokio runtime.
+    ///
+    /// A store that cannot be reached is no error: decisions follow
+    /// [`on_store_error`](Self::on_store_error) until it answers, and [`Store::is_ready`] says when
+    /// it has.
+    ///
+    /// # Errors
+    /// If the URL or an option is invalid, or the store answers and refuses us.
+    pub async fn connect(self, url: &str) -> Result<Store, Error> {
+        self.validate()?;
+        let local = self.memory.clone().build();
+        if url == "memory" {
+            return Ok(local.into());
+        }
+        let runtime = tokio::runtime::Handle::try_current()
+            .map_err(|_| Error::invalid("a shared store must be opened inside a tokio runtime"))?;
+        let gatherer = Gatherer::new(self.backend(url)?, runtime, self.timeout, self.clock);
+        gatherer.make_first_contact().await?;
+        let shared = SharedStore {
+            gatherer,
+            remembered: Remembered::new(self.remember_rejections),
+            outage: Fallback::new(self.on_store_error, local.clone()),
+            digester: Digester::new(&self.secret),
+            local: local.clone(),
+        };
+        Ok(Store {
+            local,
+            shared: Some(Arc::new(shared)),
+        })
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        if !(1..=MAX_NAMESPACE).contains(&self.namespace.len())
+            || !self.namespace.bytes().all(allowed)
+        {
+            return Err(Error::invalid(format!(
+                "invalid namespace {:?}: use 1 to {MAX_NAMESPACE} ASCII letters, digits, '-', '_' and '.'",
+                self.namespace
+            )));
+        }
+        if self.timeout < Duration::from_millis(1) {
+            return Err(Error::invalid("the store timeout must be at least 1 ms"));
+        }
+        Ok(())
+    }
+
+    fn backend(&self, url: &str) -> Result<Box<dyn Backend>, Error> {
+        match url.split_once("://").map(|(scheme, _)| scheme) {
+            #[cfg(feature = "redis")]
+            Some("redis") => Ok(Box::new(crate::store::redis::Redis::open(
+                url,
+                &self.namespace,
+            )?)),
+            // The URL may hold a password, so it is not quoted.
+            _ => Err(Error::invalid(
+                "unknown kind of store: expected memory, or a URL that starts with redis://, rediss:// \
+                 or hazelcast:// (in the library, with the cargo feature of that name)",
+            )),
+        }
+    }
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("StoreBuilder")
+            .field("namespace", &self.namespace))
+        .field("timeout", &self.timeout)
+        .field("on_store_error", &self.on_store_error)
+        .finish_non_exhaustive()
+    }
+}

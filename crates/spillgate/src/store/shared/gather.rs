@@ -1,0 +1,344 @@
+//! Makes one call of the jobs that collect while another is in flight, and gives up on a lane
+//! whose server does not answer.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use smallvec::smallvec;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time;
+
+use super::wire::{Answers, Call, DAMAGED, Job};
+use super::{Backend, Failure, LANES, Member};
+use crate::algorithm::Op;
+use crate::rate::micros;
+use crate::{Error, ManualClock, Receipt};
+
+/// Requests in one call. A Redis server answers nobody else while it runs one.
+pub(super) const MAX_PER_CALL: usize = 256;
+const PROBE_EVERY: Duration = Duration::from_millis(100);
+/// Enough for a name look-up, a TLS handshake and a login in another region.
+const FIRST_CONTACT: Duration = Duration::from_secs(2);
+
+type Outcome = Result<Answers, Failure>;
+
+struct Submission {
+    job: Job,
+    /// `None` if nobody waits for the outcome.
+    caller: Option<oneshot::Sender<Outcome>>,
+}
+
+#[derive(Default)]
+struct Lane {
+    queue: VecDeque<Submission>,
+    /// Tasks that are carrying this lane's calls, and how many of them are about to take a load.
+    pumps: usize,
+    starting: usize,
+    /// The circuit breaker: while this is set, jobs fail at once and a probe waits for the server.
+    failure: Option<Failure>,
+}
+
+pub(super) struct Gatherer {
+    backend: Box<dyn Backend>,
+    runtime: Handle,
+    timeout: Duration,
+    clock: Option<ManualClock>,
+    lanes: Box<[Mutex<Lane>]>,
+    lanes_down: AtomicUsize,
+    has_answered: AtomicBool,
+    has_reported_damage: AtomicBool,
+    pub calls: AtomicU64,
+    pub errors: AtomicU64,
+}
+
+impl Gatherer {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        runtime: Handle,
+        timeout: Duration,
+        clock: Option<ManualClock>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            backend,
+            runtime,
+            timeout,
+            clock,
+            lanes: (0..LANES).map(|_| Mutex::default()).collect(),
+            lanes_down: AtomicUsize::new(0),
+            has_answered: AtomicBool::new(false),
+            has_reported_damage: AtomicBool::new(false),
+            calls: AtomicU64::new(0),
+            errors: AtomicU64::new(0),
+        })
+    }
+
+    /// Fails only if the store answers and refuses us.
+    pub async fn make_first_contact(self: &Arc<Self>) -> Result<(), Error> {
+        match self.call(0, &[], self.timeout.max(FIRST_CONTACT)).await {
+            Err(Failure::Misconfigured(error)) => return Err(error),
+            Err(failure) => (0..LANES).for_each(|lane| self.trip(lane, &failure)),
+            Ok(_) => {}
+        }
+        Ok(())
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.has_answered.load(Relaxed)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.lanes_down.load(Relaxed) == 0
+    }
+
+    pub fn lane_of(&self, member: &Member) -> usize {
+        if self.backend.is_one_server() {
+            0
+        } else {
+            member.state_key().lane()
+        }
+    }
+
+    fn lane(&self, lane: usize) -> MutexGuard<'_, Lane> {
+        self.lanes[lane]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn run(self: &Arc<Self>, lane: usize, job: Job) -> Outcome {
+        let (caller, outcome) = oneshot::channel();
+        self.submit(
+            lane,
+            Submission {
+                job,
+                caller: Some(caller),
+            },
+        )?;
+        outcome.await.unwrap_or_else(|_| Err(runtime_stopped()))
+    }
+
+    pub fn cancel(self: &Arc<Self>, member: Member, receipt: Receipt) {
+        let job = Job::together(Op::Cancel(receipt), smallvec![member]);
+        // If the store is away, the turn goes unused.
+        let _ = self.submit(self.lane_of(&member), Submission { job, caller: None });
+    }
+
+    fn submit(self: &Arc<Self>, index: usize, submission: Submission) -> Result<(), Failure> {
+        let mut lane = self.lane(index);
+        if let Some(failure) = &lane.failure {
+            return Err(failure.clone());
+        }
+        lane.queue.push_back(submission);
+        self.start_pump_if_needed(index, lane);
+        Ok(())
+    }
+
+    fn start_pump_if_needed(self: &Arc<Self>, index: usize, mut lane: MutexGuard<'_, Lane>) {
+        // With two calls in flight, one server works on one while this node handles the other. A
+        // cluster has a call in flight for each lane already.
+        let most = if self.backend.is_one_server() { 2 } else { 1 };
+        if !lane.queue.is_empty() && lane.starting == 0 && lane.pumps < most {
+            lane.pumps += 1;
+            lane.starting += 1;
+            drop(lane);
+            self.runtime.spawn(
+                Pump {
+                    gatherer: self.clone(),
+                    lane: index,
+                    finished: false,
+                }
+                .run(),
+            );
+        }
+    }
+
+    /// Takes the next call's worth of the queue. A pump that gets nothing has retired.
+    fn take_load(self: &Arc<Self>, index: usize, first: bool) -> Vec<Submission> {
+        let mut lane = self.lane(index);
+        lane.starting -= usize::from(first);
+        let mut load = Vec::with_capacity(lane.queue.len().min(MAX_PER_CALL));
+        let mut size = 0;
+        while size < MAX_PER_CALL / 2
+            && let Some(submission) = lane.queue.pop_front()
+        {
+            let gives_back = !matches!(submission.job.op, Op::Check | Op::Peek);
+            if gives_back
+                || submission
+                    .caller
+                    .as_ref()
+                    .is_some_and(|caller| !caller.is_closed())
+            {
+                size += submission.job.members.len();
+                load.push(submission);
+            }
+        }
+        lane.pumps -= usize::from(load.is_empty());
+        self.start_pump_if_needed(index, lane);
+        load
+    }
+
+    async fn carry(self: &Arc<Self>, lane: usize, load: Vec<Submission>) {
+        match self.call(lane, &load, self.timeout).await {
+            Ok(answers) => {
+                for (submission, answers) in load.into_iter().zip(answers) {
+                    self.deliver(submission, answers);
+                }
+            }
+            Err(Failure::KeysApart) if load.len() > 1 => {
+                for submission in load {
+                    let failure = self.lane(lane).failure.clone();
+                    match failure {
+                        Some(failure) => fail([submission], &failure),
+                        None => Box::pin(self.carry(lane, vec![submission])).await,
+                    }
+                }
+            }
+            Err(Failure::KeysApart) => fail(load, &Failure::KeysApart),
+            Err(failure) => {
+                self.errors.fetch_add(1, Relaxed);
+                self.trip(lane, &failure);
+                fail(load, &failure);
+            }
+        }
+    }
+
+    fn deliver(self: &Arc<Self>, Submission { job, caller }: Submission, answers: Answers) {
+        if answers.contains(&None) && !self.has_reported_damage.swap(true, Relaxed) {
+            tracing::warn!(
+                "{DAMAGED}; its decisions follow the outage policy until it expires or is reset"
+            );
+        }
+        let Some(Err(Ok(unclaimed))) = caller.map(|caller| caller.send(Ok(answers))) else {
+            return;
+        };
+        // The caller left while its turn was being booked.
+        for (member, decision) in job.members.into_iter().zip(unclaimed) {
+            if let Some(receipt) = decision
+                .filter(|decision| decision.delay > 0)
+                .and_then(|decision| decision.receipt)
+            {
+                self.cancel(member, receipt);
+            }
+        }
+    }
+
+    async fn call(
+        &self,
+        lane: usize,
+        load: &[Submission],
+        timeout: Duration,
+    ) -> Result<Vec<Answers>, Failure> {
+        let now = self.clock.as_ref().map(|clock| micros(clock.now()));
+        let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
+        self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);
+        let reply = within(timeout, self.backend.call(lane, &call))
+            .await
+            .unwrap_or_else(|| {
+                Err(Failure::Unavailable(Error::store(format!(
+                    "no answer within {timeout:?}"
+                ))))
+            })?;
+        let answers = plan.read(&reply).map_err(Failure::Unavailable)?;
+        self.has_answered.store(true, Relaxed);
+        Ok(answers)
+    }
+
+    /// Opens a lane's circuit breaker.
+    fn trip(self: &Arc<Self>, index: usize, failure: &Failure) {
+        let mut lane = self.lane(index);
+        let already_open = lane.failure.replace(failure.clone()).is_some();
+        let waiting = std::mem::take(&mut lane.queue);
+        drop(lane);
+        fail(waiting, failure);
+        if !already_open {
+            if self.lanes_down.fetch_add(1, Relaxed) == 0 {
+                let cause = Error::from(failure.clone());
+                tracing::warn!("the store is away, so decisions follow the outage policy: {cause}");
+            }
+            self.runtime.spawn(probe(Arc::downgrade(self), index));
+        }
+    }
+}
+
+/// Carries one lane's calls, one after another, until its queue is empty.
+struct Pump {
+    gatherer: Arc<Gatherer>,
+    lane: usize,
+    finished: bool,
+}
+
+impl Pump {
+    async fn run(mut self) {
+        let mut load = self.gatherer.take_load(self.lane, true);
+        while !load.is_empty() {
+            self.gatherer.carry(self.lane, load).await;
+            load = self.gatherer.take_load(self.lane, false);
+        }
+        self.finished = true;
+    }
+}
+
+impl Drop for Pump {
+    /// The store can outlive its runtime, and callers must not then wait for ever.
+    fn drop(&mut self) {
+        if !self.finished {
+            self.gatherer.trip(self.lane, &runtime_stopped());
+        }
+    }
+}
+
+/// Closes a lane's circuit breaker once its server answers.
+async fn probe(gatherer: Weak<Gatherer>, lane: usize) {
+    let mut reported_refusal = false;
+    loop {
+        time::sleep(PROBE_EVERY).await;
+        let Some(gatherer) = gatherer.upgrade() else {
+            return;
+        };
+        match gatherer.call(lane, &[], gatherer.timeout).await {
+            Ok(_) => {
+                gatherer.lane(lane).failure = None;
+                if gatherer.lanes_down.fetch_sub(1, Relaxed) == 1 {
+                    tracing::info!("the store is answering, so decisions are exact");
+                }
+                return;
+            }
+            Err(Failure::Misconfigured(cause)) if lane == 0 && !reported_refusal => {
+                reported_refusal = true;
+                tracing::error!("the store refuses this node: {cause}");
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+fn fail(submissions: impl IntoIterator<Item = Submission>, failure: &Failure) {
+    for caller in submissions
+        .into_iter()
+        .filter_map(|submission| submission.caller)
+    {
+        let _ = caller.send(Err(failure.clone()));
+    }
+}
+
+fn runtime_stopped() -> Failure {
+    Failure::Unavailable(Error::store(
+        "the runtime that opened the store has stopped",
+    ))
+}
+
+/// A timeout that counts only time in which this process was able to read a reply. It runs in
+/// steps, and a stall of our own, however long, uses up just one. So load is not taken for an outage.
+async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
+    const STEPS: u32 = 8;
+    let mut work = pin!(work);
+    for _ in 0..STEPS {
+        if let Ok(output) = time::timeout(timeout / STEPS, &mut work).await {
+            return Some(output);
+        }
+    }
+    None
+}

@@ -1,0 +1,279 @@
+//! What Redis and Hazelcast have in common: everything but the trip to the server.
+//!
+//! A request is first held against [`remembered`] rejections. It then joins the queue of its key's
+//! lane, where [`gather`] makes one [`wire`] call of whatever has collected. A set whose keys lie
+//! in several lanes goes by way of [`across`]. What the store cannot decide, [`outage`] does.
+
+mod across;
+mod builder;
+mod digest;
+mod gather;
+mod outage;
+mod remembered;
+pub(super) mod wire;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::{BoxFuture, join_all};
+use smallvec::{SmallVec, smallvec};
+
+pub use self::builder::StoreBuilder;
+use self::digest::Digester;
+use self::gather::Gatherer;
+pub use self::outage::OnStoreError;
+use self::remembered::Remembered;
+use self::wire::{Call, Job, StateKey};
+use super::memory::Item;
+use crate::algorithm::Op;
+use crate::decision::DecisionList;
+use crate::{Decision, Error, Key, MemoryStore, Receipt};
+
+/// Keys are dealt into this many lanes by their digest. One call carries the keys of one lane, so a
+/// lane is what a cluster places on one server. It is part of the stored format.
+pub(super) const LANES: usize = 64;
+
+/// A server that runs the two state machines.
+pub(super) trait Backend: Send + Sync + 'static {
+    /// Whether one call can reach the keys of every lane, atomically. False while that is unknown.
+    fn is_one_server(&self) -> bool;
+
+    /// Runs the call at most once, and returns the reply. It needs no deadline of its own, and may
+    /// be dropped at any point. A call with no keys asks whether the lane's server is there.
+    fn call<'a>(&'a self, lane: usize, call: &'a Call) -> BoxFuture<'a, Result<Vec<u8>, Failure>>;
+}
+
+/// Why a call has no reply. Messages never hold a password.
+#[derive(Clone, Debug)]
+pub(super) enum Failure {
+    /// It may or may not have run.
+    Unavailable(Error),
+    /// The server refuses us, and will until someone acts: a wrong password, a missing jar.
+    Misconfigured(Error),
+    /// It did not run, because its keys are not on one server just now. Never for a single key.
+    #[allow(dead_code)]
+    KeysApart,
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Unavailable(error) | Failure::Misconfigured(error) => error,
+            Failure::KeysApart => Self::store("the store is moving keys between its servers"),
+        }
+    }
+}
+
+/// One request, as a shared store files it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Member {
+    /// The key's digest.
+    pub key: u128,
+    /// The same request, for the local store that stands in during an outage.
+    pub item: Item,
+}
+
+impl Member {
+    fn state_key(&self) -> StateKey {
+        StateKey {
+            key: self.key,
+            identity: self.item.terms.identity,
+        }
+    }
+}
+
+type Members = SmallVec<[Member; 1]>;
+
+/// How a shared store is doing. The counts are totals since it was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SharedStats {
+    /// Whether every part of the store is answering.
+    pub healthy: bool,
+    /// Round trips that carried decisions.
+    pub calls: u64,
+    /// Round trips that failed or ran out of time.
+    pub errors: u64,
+    /// Decisions made without the store, by the outage policy.
+    pub degraded: u64,
+    /// Requests rejected from memory, with no round trip.
+    pub remembered: u64,
+}
+
+pub(crate) struct SharedStore {
+    gatherer: Arc<Gatherer>,
+    remembered: Remembered,
+    outage: outage::Fallback,
+    digester: Digester,
+    local: MemoryStore,
+}
+
+impl SharedStore {
+    pub fn digest(&self, key: &impl Key) -> u128 {
+        self.digester.digest(key)
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.gatherer.has_answered()
+    }
+
+    pub fn stats(&self) -> SharedStats {
+        SharedStats {
+            healthy: self.gatherer.is_healthy(),
+            calls: self.gatherer.calls.load(Relaxed),
+            errors: self.gatherer.errors.load(Relaxed),
+            degraded: self.outage.decisions.load(Relaxed),
+            remembered: self.remembered.hits.load(Relaxed),
+        }
+    }
+
+    fn now(&self) -> u64 {
+        self.local.clock().now()
+    }
+
+    /// One operation on one key.
+    pub async fn apply(&self, op: Op, member: Member) -> Result<Decision, Error> {
+        let lane = self.gatherer.lane_of(&member);
+        let run = || {
+            self.gatherer
+                .run(lane, Job::together(op, smallvec![member]))
+        };
+        match op {
+            Op::Check | Op::Peek => Ok(self.decide_all(op, &[member]).await[0]),
+            Op::Charge { .. } => Ok(match run().await.map(|answers| answers[0]) {
+                Ok(Some(decision)) => decision,
+                _ => self.outage.charge(op, &member),
+            }),
+            Op::Refund(Some(receipt)) | Op::Cancel(receipt) if receipt.degraded => {
+                Ok(self.outage.charge(op, &member))
+            }
+            Op::Refund(_) | Op::Cancel(_) | Op::Reset => {
+                if op == Op::Reset {
+                    let _ = self.local.apply(op, &member.item);
+                }
+                let answers = run().await;
+                self.remembered.forget(&member);
+                answers?[0].ok_or_else(|| Error::store(wire::DAMAGED))
+            }
+        }
+    }
+
+    /// Gives back a booking, without waiting for the store.
+    pub fn cancel(&self, member: Member, receipt: Receipt) {
+        self.remembered.forget(&member);
+        if receipt.degraded {
+            let _ = self.local.apply(Op::Cancel(receipt), &member.item);
+        } else {
+            self.gatherer.cancel(member, receipt);
+        }
+    }
+
+    /// Checks or peeks at distinct keys, all or nothing.
+    pub async fn decide_all(&self, op: Op, members: &[Member]) -> DecisionList {
+        let now = self.now();
+        let asked = match self.remembered.recall(members, now) {
+            Ok(rejection) => return rejection,
+            Err(asked) => asked,
+        };
+        let lane = self.gatherer.lane_of(&members[0]);
+        let together = if members[1..]
+            .iter()
+            .all(|member| self.gatherer.lane_of(member) == lane)
+        {
+            self.decide_in_lane(op, 0, members).await
+        } else {
+            self.decide_across(op, members, |member| self.gatherer.lane_of(member) as u128)
+                .await
+        };
+        let decisions = match together {
+            Some(decisions) => decisions,
+            None => (self
+                .decide_across(op, members, |member| member.item.digest.into())
+                .await)
+                .unwrap_or_else(|| self.decide_without_store(op, 0, members)),
+        };
+        self.remembered.note(members, &decisions, asked);
+        decisions
+    }
+
+    /// One atomic step, by the store or else the outage policy. `None` if the keys are apart.
+    async fn decide_in_lane(
+        &self,
+        op: Op,
+        min_delay: u64,
+        members: &[Member],
+    ) -> Option<DecisionList> {
+        let job = Job {
+            min_delay,
+            ..Job::together(op, members.into())
+        };
+        let decided = match self
+            .gatherer
+            .run(self.gatherer.lane_of(&members[0]), job)
+            .await
+        {
+            Ok(answers) => answers.into_iter().collect(),
+            Err(Failure::KeysApart) => return None,
+            Err(_) => None,
+        };
+        Some(decided.unwrap_or_else(|| self.decide_without_store(op, min_delay, members)))
+    }
+
+    fn decide_without_store(&self, op: Op, min_delay: u64, members: &[Member]) -> DecisionList {
+        let blocked = self.remembered.still_blocked(members, self.now());
+        self.outage.decide(op, min_delay, members, blocked)
+    }
+
+    /// Checks independent requests, in order.
+    pub async fn check_batch(&self, members: &[Member]) -> Vec<Decision> {
+        let mut decisions = vec![Decision::default(); members.len()];
+        // One piece after another, since two calls in flight could overtake each other.
+        let pieces = members
+            .chunks(gather::MAX_PER_CALL)
+            .zip(decisions.chunks_mut(gather::MAX_PER_CALL));
+        for (members, decisions) in pieces {
+            let mut lanes = [const { Vec::new() }; LANES];
+            for (member, decision) in members.iter().zip(decisions) {
+                lanes[self.gatherer.lane_of(member)].push((member, decision));
+            }
+            let lanes = lanes
+                .into_iter()
+                .enumerate()
+                .filter(|(_, requests)| !requests.is_empty());
+            join_all(lanes.map(|(lane, requests)| self.check_each(lane, requests))).await;
+        }
+        decisions
+    }
+
+    async fn check_each(&self, lane: usize, requests: Vec<(&Member, &mut Decision)>) {
+        let now = self.now();
+        let mut open = Vec::with_capacity(requests.len());
+        for (member, decision) in requests {
+            match self.remembered.recall(&[*member], now) {
+                Ok(rejection) => *decision = rejection[0],
+                Err(asked) => open.push((member, decision, asked)),
+            }
+        }
+        if open.is_empty() {
+            return;
+        }
+        let job = Job::each(open.iter().map(|(member, ..)| **member).collect());
+        let answers = self.gatherer.run(lane, job).await;
+        for (index, (member, decision, asked)) in open.into_iter().enumerate() {
+            let member = &[*member];
+            *decision = match answers.as_ref().map(|answers| answers[index]) {
+                Ok(Some(decision)) => decision,
+                Err(Failure::KeysApart) => self.decide_all(Op::Check, member).await[0],
+                _ => self.decide_without_store(Op::Check, 0, member)[0],
+            };
+            self.remembered.note(member, &[*decision], asked);
+        }
+    }
+}
+
+impl fmt::Debug for SharedStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.stats().fmt(f)
+    }
+}

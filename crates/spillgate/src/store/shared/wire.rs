@@ -1,0 +1,425 @@
+//! What the state machines in a shared store are sent, and what they send back.
+//!
+//! Integers are big-endian and unsigned; `u56` has seven bytes, and holds less than 2^53. Times are
+//! microseconds. A level is sent as whole units and a fraction, in parts of the period.
+//!
+//! ```text
+//! request  u56 manual time + 1, or 0 for the store's clock;  u16 asks;  u16 steps
+//!          for each key:  u8 kind (0 meter, 1 ledger, 2 ledger that may be long)
+//!          for each ask:  u8 op, u8 algorithm, u16 slots, then u56 each: count, period, capacity,
+//!                         cost, patience for room, patience for a turn, least delay,
+//!                         receipt time, receipt whole, receipt fraction
+//!          for each step: u16 key, u16 ask (both from 1), u16 times, u8 size of the set that starts
+//!                         here, or 0 within one
+//! reply    u56 time
+//!          for each key:  u8 0 (a ledger, or no state), or 255 (damaged), or the meter as it was:
+//!                         u8 1, u56 time, whole, fraction;  or u8 2, the same, u56 held, release
+//!          for each step on a ledger, unless its set has a damaged key:
+//!                         u16 times charged, then u56 each: retry (2^53 - 1 for never), delay,
+//!                         used, reset after, next unit after, receipt time
+//! ```
+//!
+//! A meter is small enough to send whole, and its decisions are worked out here, by the same code
+//! as in memory. That keeps the arithmetic of answers off the store's one thread. A step runs
+//! several `times` when that many requests ask the same of one key.
+
+use foldhash::{HashMap, HashMapExt};
+use smallvec::{SmallVec, smallvec};
+
+use super::{LANES, Members};
+use crate::algorithm::{self, Ask, Effect, MAX_USED, Meter, Op, all_or_nothing};
+use crate::decision::NEVER;
+use crate::{Algorithm, Decision, Error, Limit, Receipt, Refill};
+
+pub(super) const DAMAGED: &str = "a key in the store holds a value that this version cannot read";
+
+const LARGEST: u64 = (1 << 53) - 1;
+
+/// Names one key's state under one limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::store) struct StateKey {
+    pub key: u128,
+    pub identity: u64,
+}
+
+impl StateKey {
+    /// It depends on the key alone, so that one key's limits are decided together.
+    pub fn lane(&self) -> usize {
+        self.key as usize % LANES
+    }
+}
+
+/// What one caller wants of one lane.
+pub(super) struct Job {
+    pub op: Op,
+    pub members: Members,
+    /// All or nothing, on distinct keys; otherwise each member by itself.
+    pub together: bool,
+    pub min_delay: u64,
+}
+
+impl Job {
+    pub fn together(op: Op, members: Members) -> Self {
+        Self {
+            op,
+            members,
+            together: true,
+            min_delay: 0,
+        }
+    }
+
+    pub fn each(members: Members) -> Self {
+        Self {
+            together: false,
+            ..Self::together(Op::Check, members)
+        }
+    }
+}
+
+/// A decision for each member of a job, or `None` where a damaged value prevented one.
+pub(super) type Answers = SmallVec<[Option<Decision>; 1]>;
+
+/// One round trip.
+pub(in crate::store) struct Call {
+    pub keys: Vec<StateKey>,
+    pub request: Vec<u8>,
+}
+
+#[derive(PartialEq)]
+struct Order {
+    op: Op,
+    ask: Ask,
+    min_delay: u64,
+}
+
+struct Step {
+    key: usize,
+    order: usize,
+    times: u16,
+    set_size: u8,
+}
+
+/// How to read a call's reply.
+#[derive(Default)]
+pub(super) struct Plan {
+    /// For each key, a limit that it was asked under, and its last step.
+    keys: Vec<(Limit, usize)>,
+    orders: Vec<Order>,
+    steps: Vec<Step>,
+    /// For each member of each job, its step and which of that step's `times` it is.
+    places: Vec<(usize, u16)>,
+    job_sizes: Vec<usize>,
+}
+
+impl Call {
+    pub(super) fn of<'a>(
+        jobs: impl ExactSizeIterator<Item = &'a Job>,
+        now: Option<u64>,
+    ) -> (Self, Plan) {
+        let mut plan = Plan::default();
+        let mut keys = Vec::with_capacity(jobs.len());
+        let mut indices = HashMap::with_capacity(jobs.len());
+        for job in jobs {
+            plan.job_sizes.push(job.members.len());
+            for (position, member) in job.members.iter().enumerate() {
+                let key = *indices.entry(member.state_key()).or_insert_with_key(|key| {
+                    keys.push(*key);
+                    plan.keys.push((member.item.terms.limit, usize::MAX));
+                    keys.len() - 1
+                });
+                let set_size = match (job.together, position) {
+                    (false, _) => 1,
+                    (true, 0) => job.members.len() as u8,
+                    (true, _) => 0,
+                };
+                let order = Order {
+                    op: job.op,
+                    ask: member.item.ask(),
+                    min_delay: job.min_delay,
+                };
+                plan.add(key, order, set_size);
+            }
+        }
+        (
+            Self {
+                keys,
+                request: plan.request(now),
+            },
+            plan,
+        )
+    }
+}
+
+impl Plan {
+    fn add(&mut self, key: usize, order: Order, set_size: u8) {
+        let repeatable = set_size == 1
+            && order.op == Op::Check
+            && order.ask.cost > 0
+            && order.ask.patience.room == 0
+            && order.min_delay == 0;
+        // Most requests repeat one of a few recent orders.
+        let known = self
+            .orders
+            .iter()
+            .rev()
+            .take(8)
+            .position(|known| *known == order);
+        if known.is_none() {
+            self.orders.push(order);
+        }
+        let order = self.orders.len() - 1 - known.unwrap_or(0);
+
+        let last_step = &mut self.keys[key].1;
+        match self.steps.get_mut(*last_step) {
+            Some(step) if repeatable && step.order == order && step.set_size == 1 => {
+                self.places.push((*last_step, step.times));
+                step.times += 1;
+            }
+            _ => {
+                *last_step = self.steps.len();
+                self.places.push((*last_step, 0));
+                self.steps.push(Step {
+                    key,
+                    order,
+                    times: 1,
+                    set_size,
+                });
+            }
+        }
+    }
+
+    fn request(&self, now: Option<u64>) -> Vec<u8> {
+        let mut out = Vec::with_capacity(16 + 8 * self.steps.len() + 74 * self.orders.len());
+        put_u56(&mut out, now.map_or(0, |now| now + 1));
+        out.extend((self.orders.len() as u16).to_be_bytes());
+        out.extend((self.steps.len() as u16).to_be_bytes());
+        out.extend(self.keys.iter().map(|(limit, _)| match limit.algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => 0,
+            Algorithm::FixedWindow | Algorithm::SlidingCounter if limit.slots <= 100 => 1,
+            _ => 2,
+        }));
+        for order in &self.orders {
+            order.write_to(&mut out);
+        }
+        for step in &self.steps {
+            for field in [step.key as u16 + 1, step.order as u16 + 1, step.times] {
+                out.extend(field.to_be_bytes());
+            }
+            out.push(step.set_size);
+        }
+        out
+    }
+
+    /// Returns the answers to each job, in order.
+    pub fn read(&self, reply: &[u8]) -> Result<Vec<Answers>, Error> {
+        let mut reply = Reader(reply);
+        let by_step = self.read_steps(&mut reply).filter(|_| reply.0.is_empty());
+        let by_step =
+            by_step.ok_or_else(|| Error::store("the store sent a reply that cannot be read"))?;
+        let starts: Vec<usize> = (self.steps.iter())
+            .scan(0, |start, step| {
+                Some(std::mem::replace(start, *start + usize::from(step.times)))
+            })
+            .collect();
+        let mut answers = self
+            .places
+            .iter()
+            .map(|(step, nth)| by_step[starts[*step] + usize::from(*nth)]);
+        Ok(self
+            .job_sizes
+            .iter()
+            .map(|size| answers.by_ref().take(*size).collect())
+            .collect())
+    }
+
+    /// An answer for each of the `times` of each step.
+    fn read_steps(&self, reply: &mut Reader<'_>) -> Option<Vec<Option<Decision>>> {
+        let now = reply.u56()?;
+        // `None` is damaged. Ledgers get a meter that is never used.
+        let mut meters: Vec<Option<Meter>> = self
+            .keys
+            .iter()
+            .map(|(limit, _)| reply.meter(limit))
+            .collect::<Option<_>>()?;
+        let mut answers = Vec::with_capacity(self.places.len());
+        let mut steps = &self.steps[..];
+        while let Some(first) = steps.first() {
+            let set;
+            (set, steps) = steps.split_at(first.set_size.into());
+            let Order { op, ask, min_delay } = &self.orders[first.order];
+            if *op == Op::Reset {
+                meters[first.key].get_or_insert_default();
+            }
+            if set.iter().any(|step| meters[step.key].is_none()) {
+                answers.extend(set.iter().flat_map(|step| (0..step.times).map(|_| None)));
+            } else if set.len() > 1 || *min_delay > 0 {
+                let mut reported: SmallVec<[Option<Decision>; 2]> = smallvec![];
+                for ask in set.iter().map(|step| &self.orders[step.order].ask) {
+                    let is_ledger = !ask.limit.algorithm.is_bucket();
+                    reported.push(if is_ledger {
+                        Some(reply.report()?.decision(ask, 0))
+                    } else {
+                        None
+                    });
+                }
+                let decisions = all_or_nothing(*op, *min_delay, |op| {
+                    let each = set.iter().zip(&reported).map(|(step, reported)| {
+                        let ask = &self.orders[step.order].ask;
+                        reported.unwrap_or_else(|| replay(&mut meters[step.key], op, ask, now))
+                    });
+                    each.collect()
+                });
+                answers.extend(decisions.into_iter().map(Some));
+            } else if ask.limit.algorithm.is_bucket() {
+                answers.extend(
+                    (0..first.times).map(|_| Some(replay(&mut meters[first.key], *op, ask, now))),
+                );
+            } else {
+                let report = reply.report()?;
+                answers.extend((0..first.times).map(|nth| Some(report.decision(ask, nth))));
+            }
+        }
+        Some(answers)
+    }
+}
+
+fn replay(meter: &mut Option<Meter>, op: Op, ask: &Ask, now: u64) -> Decision {
+    let meter = meter.get_or_insert_default();
+    let (decision, effect) = algorithm::step(meter, op, ask, now);
+    if effect == Effect::Emptied {
+        *meter = Meter::default();
+    }
+    decision
+}
+
+impl Order {
+    fn write_to(&self, out: &mut Vec<u8>) {
+        let Ask {
+            limit,
+            cost,
+            patience,
+        } = self.ask;
+        let none = Receipt::new(0, 0);
+        let (op, receipt) = match self.op {
+            Op::Check => (1, none),
+            Op::Peek => (2, none),
+            Op::Charge { .. } => (3, none),
+            Op::Refund(None) => (4, none),
+            Op::Refund(Some(receipt)) => (5, receipt),
+            Op::Cancel(receipt) => (6, receipt),
+            Op::Reset => (7, none),
+        };
+        let algorithm = match (limit.algorithm, limit.refill) {
+            (Algorithm::FixedWindow, _) => 1,
+            (Algorithm::SlidingLog, _) => 2,
+            (Algorithm::SlidingCounter, _) => 3,
+            (Algorithm::TokenBucket, Refill::Continuous) => 4,
+            (Algorithm::TokenBucket, Refill::Interval) => 5,
+            (Algorithm::LeakyBucket, _) => 6,
+        };
+        out.extend([op, algorithm]);
+        out.extend(limit.slots.to_be_bytes());
+        let period = u128::from(limit.rate.period);
+        for field in [
+            limit.rate.count,
+            limit.rate.period,
+            limit.capacity,
+            cost.min(MAX_USED),
+            patience.room,
+            patience.turn,
+            self.min_delay,
+            receipt.time,
+            (receipt.level / period).min(LARGEST.into()) as u64,
+            (receipt.level % period) as u64,
+        ] {
+            put_u56(out, field);
+        }
+    }
+}
+
+fn put_u56(out: &mut Vec<u8>, value: u64) {
+    out.extend_from_slice(&value.to_be_bytes()[1..]);
+}
+
+/// A ledger after a step.
+struct Report {
+    times_charged: u16,
+    retry_after: u64,
+    delay: u64,
+    used: u64,
+    reset_after: u64,
+    next_unit_after: u64,
+    receipt_time: u64,
+}
+
+impl Report {
+    /// Requests that were charged together differ only in what was left after each.
+    fn decision(&self, ask: &Ask, nth: u16) -> Decision {
+        let charged = nth < self.times_charged;
+        let charged_later = u64::from(self.times_charged.saturating_sub(nth + 1));
+        let used = self
+            .used
+            .saturating_sub(charged_later.saturating_mul(ask.cost));
+        Decision {
+            remaining: ask.limit.capacity.saturating_sub(used),
+            retry_after: match self.retry_after {
+                _ if charged => 0,
+                LARGEST => NEVER,
+                retry_after => retry_after,
+            },
+            reset_after: self.reset_after,
+            next_unit_after: self.next_unit_after,
+            delay: self.delay,
+            receipt: charged.then(|| Receipt::new(self.receipt_time, 0)),
+            degraded: false,
+        }
+    }
+}
+
+/// Each read gives `None` if the reply is cut short or out of range.
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    fn u56(&mut self) -> Option<u64> {
+        let mut bytes = [0; 8];
+        bytes[1..].copy_from_slice(&self.take::<7>()?);
+        Some(u64::from_be_bytes(bytes)).filter(|value| *value <= LARGEST)
+    }
+
+    fn meter(&mut self, limit: &Limit) -> Option<Option<Meter>> {
+        let mut meter = Meter::default();
+        match self.take()? {
+            [0] => {}
+            [255] => return Some(None),
+            [form @ (1 | 2)] => {
+                meter.time = self.u56()?;
+                meter.level = u128::from(self.u56()?) * u128::from(limit.rate.period)
+                    + u128::from(self.u56()?);
+                if form == 2 {
+                    meter.held = self.u56()?;
+                    meter.release = self.u56().filter(|release| *release >= meter.time)?;
+                }
+            }
+            _ => return None,
+        }
+        Some(Some(meter))
+    }
+
+    fn report(&mut self) -> Option<Report> {
+        Some(Report {
+            times_charged: u16::from_be_bytes(self.take()?),
+            retry_after: self.u56()?,
+            delay: self.u56()?,
+            used: self.u56()?,
+            reset_after: self.u56()?,
+            next_unit_after: self.u56()?,
+            receipt_time: self.u56()?,
+        })
+    }
+}
