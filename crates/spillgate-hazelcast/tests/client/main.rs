@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use spillgate_hazelcast::{Client, Error, ErrorKind, Processor, Refusal};
-use spillgate_test_members::{CLUSTER_NAME, Cluster};
+use spillgate_test_servers::hazelcast::{CLUSTER_NAME, Cluster};
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
 

@@ -1,15 +1,15 @@
-//! Starts and kills real Hazelcast members on loopback, for tests and benchmarks.
+//! Hazelcast members.
 //!
 //! Members run through `hazelcast/run-member`, with the Java test classes added. Every call blocks,
 //! and panics if it fails. A member takes seconds to start, so let one cluster serve many checks.
 
-use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::net::{Ipv4Addr, TcpStream};
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
+
+use crate::process::{Port, Process};
 
 /// The name of every cluster that this crate starts.
 pub const CLUSTER_NAME: &str = "dev";
@@ -39,12 +39,11 @@ impl Cluster {
 
     /// Reserves ports for `size` members, and starts none.
     pub fn reserve(size: usize) -> Self {
-        // Below the ports that the system hands out, so that none is taken while its member is down.
-        let places: Vec<_> = (21_000..22_000)
-            .filter_map(Place::reserve)
-            .take(size)
-            .collect();
-        assert_eq!(places.len(), size, "too few free ports");
+        let place = |_| Place {
+            process: None,
+            port: Port::reserve(),
+        };
+        let places = (0..size).map(place).collect();
         let classpath = format!("{PROJECT}/target/test-classes");
         Self {
             places,
@@ -68,7 +67,7 @@ impl Cluster {
 
     /// The port of a member, whether it runs or not.
     pub fn port(&self, member: usize) -> u16 {
-        self.places[member].port
+        self.places[member].port.number
     }
 
     /// The `host:port` of a member, whether it runs or not.
@@ -91,7 +90,7 @@ impl Cluster {
                 self.places[member].process.is_none(),
                 "member {member} already runs"
             );
-            self.places[member].process = Some(self.spawn(member).expect("cannot run run-member"));
+            self.places[member].process = Some(self.spawn(member));
             // Members that start together can each found a cluster, so the first goes alone.
             if self.running() == 1 {
                 self.wait_until_safe();
@@ -130,10 +129,10 @@ impl Cluster {
         {
             while !place.is_safe_in_cluster_of(size) {
                 if place.has_exited() || Instant::now() > deadline {
-                    let log = fs::read_to_string(log_path(place.port)).unwrap_or_default();
+                    let log = place.port.log();
                     panic!(
                         "the Hazelcast member on port {} is not ready:\n{log}",
-                        place.port
+                        place.port.number
                     );
                 }
                 thread::sleep(Duration::from_millis(100));
@@ -148,63 +147,34 @@ impl Cluster {
             .count()
     }
 
-    fn spawn(&self, member: usize) -> io::Result<Process> {
+    fn spawn(&self, member: usize) -> Process {
         let port = self.port(member);
         let others = self
             .places
             .iter()
-            .map(|place| place.port)
+            .map(|place| place.port.number)
             .filter(|&other| other != port);
-        let log = File::create(log_path(port))?;
-        let jvm = Command::new(format!("{PROJECT}/run-member"))
+        let mut command = Command::new(format!("{PROJECT}/run-member"));
+        command
             .arg(port.to_string())
             .args(others.map(|other| other.to_string()))
             .env("JAVA_OPTS", format!("{HEALTH_CHECK} {}", self.java_options))
-            .env("CLASSPATH", &self.classpath)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .spawn()?;
-        let watchdog = shell(&format!("read -r _; kill -KILL {}", jvm.id()))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        Ok(Process { jvm, watchdog })
+            .env("CLASSPATH", &self.classpath);
+        Process::spawn(&mut command, &self.places[member].port)
     }
 
     fn signal(&self, member: usize, signal: &str) {
-        let process = self.places[member]
-            .process
-            .as_ref()
-            .expect("the member does not run");
-        let status = shell(&format!("kill -{signal} {}", process.jvm.id())).status();
-        assert!(
-            status.is_ok_and(|status| status.success()),
-            "cannot signal member {member}"
-        );
+        let process = self.places[member].process.as_ref();
+        process.expect("the member does not run").signal(signal);
     }
 }
 
 struct Place {
-    port: u16,
     process: Option<Process>,
-    /// Keeps the port from other tests, whose members would otherwise join this cluster.
-    _lock: File,
+    port: Port,
 }
 
 impl Place {
-    fn reserve(port: u16) -> Option<Self> {
-        let lock = File::create(log_path(port).with_extension("lock")).ok()?;
-        lock.try_lock().ok()?;
-        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
-        Some(Self {
-            port,
-            process: None,
-            _lock: lock,
-        })
-    }
-
     fn is_safe_in_cluster_of(&self, size: usize) -> bool {
         let safe = r#""clusterSafe":true"#;
         let size = format!(r#""clusterSize":{size}}}"#);
@@ -217,7 +187,7 @@ impl Place {
 
     /// The response up to `last_byte`, as the member keeps the connection open.
     fn get(&self, path: &str, last_byte: u8) -> io::Result<String> {
-        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port.number))?;
         stream.set_read_timeout(Some(Duration::from_secs(10)))?;
         stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes())?;
         let mut response = Vec::new();
@@ -226,33 +196,6 @@ impl Place {
     }
 
     fn has_exited(&mut self) -> bool {
-        self.process
-            .as_mut()
-            .is_none_or(|process| !matches!(process.jvm.try_wait(), Ok(None)))
+        self.process.as_mut().is_none_or(Process::has_exited)
     }
-}
-
-struct Process {
-    jvm: Child,
-    /// Kills the JVM when its input closes, which covers a test that ends without dropping us.
-    watchdog: Child,
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        for child in [&mut self.watchdog, &mut self.jvm] {
-            _ = child.kill();
-            _ = child.wait();
-        }
-    }
-}
-
-fn log_path(port: u16) -> PathBuf {
-    env::temp_dir().join(format!("spillgate-member-{port}.log"))
-}
-
-fn shell(script: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", script]);
-    command
 }

@@ -1,0 +1,5 @@
+//! Starts and kills real servers on loopback, for tests and benchmarks.
+
+pub mod hazelcast;
+mod process;
+pub mod redis;

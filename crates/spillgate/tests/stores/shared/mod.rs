@@ -1,0 +1,40 @@
+//! What every shared store must do. Each function here is a test, given the store's URL.
+
+pub mod nodes;
+pub mod timelines;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use spillgate::{Store, StoreBuilder};
+
+/// In a namespace of its own, and with a timeout that no busy test machine reaches.
+pub fn patient_builder() -> StoreBuilder {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let namespace = format!("test-{}", NEXT.fetch_add(1, Ordering::Relaxed));
+    Store::builder()
+        .namespace(&namespace)
+        .timeout(Duration::from_secs(60))
+}
+
+macro_rules! shared_suite {
+    ($(#[$attribute:meta])* url = $url:expr) => {
+        tests! { [$(#[$attribute])*] $url;
+            shared::timelines {
+                generated_timelines_agree_with_memory
+                long_logs_agree_with_memory
+            }
+            shared::nodes {
+                nodes_share_usage_and_namespaces_and_secrets_do_not
+                the_stores_own_clock_is_real_time
+                a_hot_key_is_gathered_into_few_calls
+                a_blocked_clients_flood_is_answered_from_memory
+                a_remembered_rejection_hides_no_permit
+                a_refund_elsewhere_is_seen_within_a_second
+                a_remembered_rejection_blocks_the_sets_that_need_it
+                a_caller_that_leaves_while_booking_gives_its_turn_back
+                one_call_cannot_span_stores
+            }
+        }
+    };
+}
