@@ -223,7 +223,7 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
         let (store, item) = self.filed();
-        Some(store.apply(Op::Check, &item))
+        (self.limiter.store.is_memory()).then(|| store.apply(Op::Check, &item))
     }
 
     #[inline(always)]
