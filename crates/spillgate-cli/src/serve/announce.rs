@@ -4,10 +4,11 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use spillgate::Store;
 use spillgate::policy::Policy;
 
 use crate::api::DEFAULT_RULE;
-use crate::settings::ApiSettings;
+use crate::settings::{ApiSettings, Settings};
 
 const MAX_POLICY_LINES: usize = 30;
 const ESCAPED_IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -23,6 +24,25 @@ pub fn policy(policy: &Policy) -> Vec<String> {
         lines.push(format!("  … `spillgate check` lists all {rules} rules"));
     }
     lines
+}
+
+/// Where usage is kept.
+pub fn store(store: &Store, settings: &Settings) -> String {
+    if store.is_memory() {
+        return format!("Store: memory, up to {}", settings.process.max_memory);
+    }
+    let settings = &settings.store;
+    format!(
+        "Store: {}{}, namespace {}, on error {}",
+        settings.store,
+        if store.is_ready() {
+            ""
+        } else {
+            " (no answer yet)"
+        },
+        settings.namespace,
+        settings.on_store_error
+    )
 }
 
 /// Where the decision API is, and a call that works as it stands.

@@ -5,7 +5,6 @@ mod announce;
 use std::sync::Arc;
 
 use spillgate::policy::Gate;
-use spillgate::{MemoryStore, Store};
 
 use crate::api::{self, Access};
 use crate::listener::{Drain, Listeners, Options, Timeouts};
@@ -31,9 +30,8 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let mut listeners = Listeners::new(threads)?;
     let mut announcements = announce::policy(&policy);
 
-    let max_bytes = process.max_memory.as_u64().try_into()?;
-    let store = Store::from(MemoryStore::builder().max_bytes(max_bytes).build());
-    announcements.push(format!("Store: memory, up to {}", process.max_memory));
+    let store = (listeners.runtime()).block_on(settings.store.open(process.max_memory))?;
+    announcements.push(announce::store(&store, &settings));
 
     let gate = Gate::new(policy, store);
     let options = port_options(process, &gate, 1);

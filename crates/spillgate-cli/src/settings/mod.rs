@@ -4,6 +4,7 @@
 //! clap's `requires` and `conflicts_with` would see flags only, so such rules are checked in code.
 
 mod sources;
+mod store;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -18,6 +19,7 @@ use spillgate::{Algorithm, Limit, Rate, Refill, parse_duration};
 
 use crate::api::Token;
 pub use sources::{Flags, Loaded};
+pub use store::StoreSettings;
 
 /// Everything that `serve` can be told.
 #[derive(Args)]
@@ -27,6 +29,9 @@ pub struct Settings {
 
     #[command(flatten, next_help_heading = "Decision API and forward-auth")]
     pub api: ApiSettings,
+
+    #[command(flatten, next_help_heading = "Store")]
+    pub store: StoreSettings,
 
     #[command(flatten, next_help_heading = "Process")]
     pub process: ProcessSettings,
@@ -110,7 +115,7 @@ pub struct ApiSettings {
 /// Resources and patience, for every port.
 #[derive(Args)]
 pub struct ProcessSettings {
-    /// Cap on the memory store
+    /// Cap on the memory store, which also stands in for a shared one
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
     pub max_memory: ByteSize,
 

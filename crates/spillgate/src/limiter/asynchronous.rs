@@ -222,6 +222,9 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[cfg(feature = "policy")]
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
+        if !self.limiter.store.is_memory() {
+            return None;
+        }
         let (store, item) = self.filed();
         (self.limiter.store.is_memory()).then(|| store.apply(Op::Check, &item))
     }
