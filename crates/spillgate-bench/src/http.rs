@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::load::{Run, Server, free_address, spillgate_binary};
+use crate::load::{Run, Server, free_address, nginx_config, spillgate_binary};
 
 /// The two servers take turns, so that a disturbance hits both.
 const ROUNDS: usize = 3;
@@ -108,7 +108,7 @@ fn measure(case: &Case, binary: &Path, directory: &Path) -> Result<(Run, Run)> {
     let spillgate = Server::start(binary, &args, directory, address)?;
 
     let address = free_address()?;
-    fs::write(directory.join("nginx.conf"), nginx_config(address))?;
+    fs::write(directory.join("nginx.conf"), limit_req_config(address))?;
     let nginx = Server::start(
         "nginx",
         &["-p", ".", "-c", "nginx.conf"],
@@ -156,23 +156,15 @@ function request() last = last % {count} + 1; return requests[last] end
     )
 }
 
-fn nginx_config(address: SocketAddr) -> String {
-    format!(
-        "daemon off; master_process off; pid nginx.pid; error_log stderr crit;
-events {{ worker_connections 1024; }}
-http {{
-    access_log off; server_tokens off; keepalive_requests 1000000000;
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
-    uwsgi_temp_path temp; scgi_temp_path temp;
-    limit_req_zone $arg_key zone=generous:64m rate=10000000r/s;
+fn limit_req_config(address: SocketAddr) -> String {
+    nginx_config(&format!(
+        "limit_req_zone $arg_key zone=generous:64m rate=10000000r/s;
     limit_req_zone $arg_key zone=strict:1m rate=1r/m;
     limit_req_status 429;
     server {{
         listen {address};
         location = /check {{ limit_req zone=generous burst=10000000 nodelay; empty_gif; }}
         location = /strict {{ limit_req zone=strict; empty_gif; }}
-    }}
-}}
-"
-    )
+    }}"
+    ))
 }

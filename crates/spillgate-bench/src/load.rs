@@ -31,6 +31,21 @@ pub fn free_address() -> Result<SocketAddr> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
 
+/// A one-process nginx that logs nothing, with `directives` in its `http` block.
+pub fn nginx_config(directives: &str) -> String {
+    format!(
+        "daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+events {{ worker_connections 1024; }}
+http {{
+    access_log off; server_tokens off; keepalive_requests 1000000000;
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
+    uwsgi_temp_path temp; scgi_temp_path temp;
+    {directives}
+}}
+"
+    )
+}
+
 /// A one-process server, pinned to its core and killed when dropped.
 pub struct Server {
     child: Child,
@@ -56,8 +71,27 @@ impl Server {
         directory: &Path,
         address: SocketAddr,
     ) -> Result<Self> {
-        let program = program.as_ref();
-        let child = pinned(SERVER_CORE, program)
+        Self::start_on(SERVER_CORE, program.as_ref(), args, directory, address)
+    }
+
+    /// As [`start`](Self::start), for a server that is not the one measured.
+    pub fn start_beside_wrk(
+        program: &str,
+        args: &[&str],
+        directory: &Path,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        Self::start_on(CLIENT_CORE, program.as_ref(), args, directory, address)
+    }
+
+    fn start_on(
+        core: &str,
+        program: &Path,
+        args: &[&str],
+        directory: &Path,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        let child = pinned(core, program)
             .args(args)
             .current_dir(directory)
             .stdout(Stdio::null())

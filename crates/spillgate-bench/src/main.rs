@@ -6,6 +6,7 @@ mod http;
 mod layer;
 mod library;
 mod load;
+mod proxy;
 mod replay;
 mod rules;
 
@@ -18,6 +19,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("layer", layer::run),
     ("rules", rules::run),
     ("http", http::run),
+    ("proxy", proxy::run),
     ("replay", replay::speed),
 ];
 

@@ -4,6 +4,7 @@ mod api;
 mod check;
 mod listener;
 mod problem;
+mod proxy;
 mod reload;
 mod replay;
 mod serve;

@@ -30,7 +30,7 @@ fn lock(open: &Mutex<Open>) -> MutexGuard<'_, Open> {
 }
 
 /// One connection's place under the limit.
-pub(super) struct Slot {
+pub struct Slot {
     open: Arc<Mutex<Open>>,
     client: IpAddr,
 }
@@ -48,36 +48,22 @@ impl Drop for Slot {
     }
 }
 
-pub(super) struct Admission {
+/// `max_connections` places, of which one client may take half of those that others leave.
+pub struct Places {
     options: Options,
     open: Arc<Mutex<Open>>,
-    /// Each lingering refusal holds a clone.
-    lingering: Rc<()>,
-    last_warning: Cell<Option<Instant>>,
 }
 
-impl Admission {
-    pub fn new(options: Options) -> Self {
+impl Places {
+    pub fn new(options: &Options) -> Self {
         Self {
-            options,
+            options: options.clone(),
             open: Arc::default(),
-            lingering: Rc::default(),
-            last_warning: Cell::new(None),
         }
     }
 
-    /// Gives the stream back with its slot, or turns it away.
-    pub fn admit(&self, stream: TcpStream, peer: IpAddr) -> Option<(TcpStream, Slot)> {
-        match self.take_slot(peer.to_canonical()) {
-            Ok(slot) => Some((stream, slot)),
-            Err(cause) => {
-                self.refuse(stream, cause);
-                None
-            }
-        }
-    }
-
-    fn take_slot(&self, peer: IpAddr) -> Result<Slot, &'static str> {
+    /// A place for `peer`, or the reason why there is none.
+    pub fn take(&self, peer: IpAddr) -> Result<Slot, &'static str> {
         let client = match peer {
             IpAddr::V4(_) => peer,
             // One subscriber has a whole /64.
@@ -98,6 +84,36 @@ impl Admission {
             open: Arc::clone(&self.open),
             client,
         })
+    }
+}
+
+pub(super) struct Admission {
+    options: Options,
+    places: Places,
+    /// Each lingering refusal holds a clone.
+    lingering: Rc<()>,
+    last_warning: Cell<Option<Instant>>,
+}
+
+impl Admission {
+    pub fn new(options: Options) -> Self {
+        Self {
+            places: Places::new(&options),
+            options,
+            lingering: Rc::default(),
+            last_warning: Cell::new(None),
+        }
+    }
+
+    /// Gives the stream back with its slot, or turns it away.
+    pub fn admit(&self, stream: TcpStream, peer: IpAddr) -> Option<(TcpStream, Slot)> {
+        match self.places.take(peer.to_canonical()) {
+            Ok(slot) => Some((stream, slot)),
+            Err(cause) => {
+                self.refuse(stream, cause);
+                None
+            }
+        }
     }
 
     fn refuse(&self, mut stream: TcpStream, cause: &str) {
@@ -140,7 +156,7 @@ mod tests {
     }
 
     fn flood(admission: &Admission, peer: &str) -> Vec<Slot> {
-        std::iter::from_fn(|| admission.take_slot(peer.parse().unwrap()).ok()).collect()
+        std::iter::from_fn(|| admission.places.take(peer.parse().unwrap()).ok()).collect()
     }
 
     #[test]
@@ -152,6 +168,6 @@ mod tests {
         assert_eq!(flood(&admission, "2001:db8::2").len(), 0);
         assert_eq!(flood(&admission, "127.0.0.1").len(), 25);
         drop((first, second));
-        assert!(lock(&admission.open).by_client.is_empty());
+        assert!(lock(&admission.places.open).by_client.is_empty());
     }
 }

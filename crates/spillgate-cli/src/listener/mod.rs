@@ -22,14 +22,13 @@ use tokio::runtime::{self, LocalRuntime};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use admission::{Admission, Slot};
+use admission::Admission;
+pub use admission::{Places, Slot};
 use shutdown::Stage;
 pub use shutdown::{Drain, Shutdown};
 pub use socket::Socket;
-#[allow(unused_imports)]
-pub use watch::Busy;
 use watch::Watches;
-pub use watch::{Timeouts, Watch};
+pub use watch::{Busy, Timeouts, Watch};
 
 /// Connections that the kernel may queue for us; it lowers this to its own maximum.
 const BACKLOG: i32 = 4096;

@@ -2,11 +2,11 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
 
 use http::StatusCode;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::admission::Slot;
@@ -44,13 +44,27 @@ impl Socket {
     }
 
     /// Makes a flush fail if the client has left while its request is in progress. For use with
-    /// hyper's `half_close(true)`, and not for tunnels.
+    /// hyper's `half_close(true)`.
     ///
     /// Without that option hyper looks for the client's departure by reading, before it has even
     /// polled the handler. That costs a new read buffer for each request, and drops the request of
     /// a client that merely closed its side. But hyper flushes whenever the handler is pending.
     pub fn find_departure_on_flush(&mut self) {
         self.flush_finds_departure = true;
+    }
+
+    fn has_left(&self, cx: &mut Context<'_>) -> io::Result<bool> {
+        Ok(
+            match self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0]))? {
+                Poll::Ready(0) => true,
+                Poll::Ready(_) if self.watch.is_holding() => {
+                    self.watch.note_unread();
+                    let readiness = pin!(self.stream.ready(Interest::READABLE)).poll(cx)?;
+                    matches!(readiness, Poll::Ready(it) if it.is_read_closed())
+                }
+                _ => false,
+            },
+        )
     }
 
     #[inline]
@@ -118,10 +132,8 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.flush_finds_departure
-            && self.watch.is_busy()
-            && let Poll::Ready(0) = self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0]))?
-        {
+        let is_serving = self.watch.is_busy() && !self.watch.is_tunnel();
+        if self.flush_finds_departure && is_serving && self.has_left(cx)? {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
         }
         Poll::Ready(Ok(()))

@@ -57,6 +57,9 @@ struct State {
     /// 0 while writes get through.
     sweeps_blocked: AtomicU32,
     multiplexed: AtomicBool,
+    tunnel: AtomicBool,
+    holding: AtomicBool,
+    has_unread: AtomicBool,
     expired: AtomicBool,
     draining: AtomicBool,
     waker: Mutex<Option<Waker>>,
@@ -76,6 +79,15 @@ impl Drop for Busy {
     }
 }
 
+/// A request that waits for its turn.
+pub struct Holding<'a>(&'a Watch);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        self.0.0.holding.store(false, Relaxed);
+    }
+}
+
 impl Watch {
     /// Call when a request's head has arrived, and keep the guard until its response has been
     /// produced (or its tunnel has closed). Timing the request's body is the handler's job.
@@ -86,9 +98,19 @@ impl Watch {
     }
 
     /// Says that the connection is HTTP/2, where bytes between requests are not a request's start.
-    #[allow(dead_code)]
     pub fn set_multiplexed(&self) {
         self.0.multiplexed.store(true, Relaxed);
+    }
+
+    /// Says that the connection has been upgraded, so the client may close its side and read on.
+    pub fn set_tunnel(&self) {
+        self.0.tunnel.store(true, Relaxed);
+    }
+
+    /// While the guard lives, the client's departure is noticed even behind input that is unread.
+    pub fn holding(&self) -> Holding<'_> {
+        self.0.holding.store(true, Relaxed);
+        Holding(self)
     }
 
     /// Runs `connection` to its end, and calls `wind_down` on it once when the drain begins.
@@ -140,6 +162,14 @@ impl Watch {
         self.0.requests.load(Relaxed) > 0
     }
 
+    pub(super) fn is_tunnel(&self) -> bool {
+        self.0.tunnel.load(Relaxed)
+    }
+
+    pub(super) fn is_holding(&self) -> bool {
+        self.0.holding.load(Relaxed)
+    }
+
     fn is_draining(&self) -> bool {
         self.0.draining.load(Relaxed)
     }
@@ -160,6 +190,10 @@ impl Watch {
             }
             _ => {}
         }
+    }
+
+    pub(super) fn note_unread(&self) {
+        self.0.has_unread.store(true, Relaxed);
     }
 
     pub(super) fn note_write(&self, blocked: bool) {
@@ -231,6 +265,9 @@ impl Watches {
         for watch in &self.all {
             if watch.has_stalled(&self.timeouts) {
                 watch.0.expired.store(true, Relaxed);
+                watch.wake();
+            } else if watch.is_holding() && watch.0.has_unread.swap(false, Relaxed) {
+                // A socket that is readable already gives no sign when the client closes it.
                 watch.wake();
             }
         }

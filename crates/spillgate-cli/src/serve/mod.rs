@@ -8,6 +8,7 @@ use spillgate::policy::Gate;
 
 use crate::api::{self, Access};
 use crate::listener::{Drain, Listeners, Options, Timeouts};
+use crate::proxy;
 use crate::reload::Reloader;
 use crate::settings::{Flags, Loaded, ProcessSettings};
 
@@ -34,9 +35,23 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     announcements.push(announce::store(&store, &settings));
 
     let gate = Gate::new(policy, store);
-    let options = port_options(process, &gate, 1);
+    let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);
+    let options = port_options(process, &gate, 1 + for_proxy);
 
-    let address = api::listen(&mut listeners, settings.api.listen, access, &gate, options)?;
+    let address = api::listen(
+        &mut listeners,
+        settings.api.listen,
+        access,
+        &gate,
+        options.clone(),
+    )?;
+    announcements.extend(proxy::listen(
+        &mut listeners,
+        &settings,
+        address,
+        &gate,
+        options,
+    )?);
     announcements.extend(announce::api(
         address,
         &settings.api,

@@ -18,6 +18,7 @@ use spillgate::policy::{HeaderStyle, Network, Policy, PolicyFile};
 use spillgate::{Algorithm, Limit, Rate, Refill, parse_duration};
 
 use crate::api::Token;
+use crate::proxy::ProxySettings;
 pub use sources::{Flags, Loaded};
 pub use store::StoreSettings;
 
@@ -26,6 +27,9 @@ pub use store::StoreSettings;
 pub struct Settings {
     #[command(flatten, next_help_heading = "Policy")]
     pub policy: PolicySettings,
+
+    #[command(flatten, next_help_heading = "Reverse proxy")]
+    pub proxy: ProxySettings,
 
     #[command(flatten, next_help_heading = "Decision API and forward-auth")]
     pub api: ApiSettings,
@@ -49,7 +53,7 @@ pub struct PolicySettings {
 
     /// Proxies whose X-Forwarded-For is believed, such as 10.0.0.0/8 [default: none]
     #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = trimmed_network)]
-    trusted_proxies: Vec<Network>,
+    pub trusted_proxies: Vec<Network>,
 
     /// IPv6 clients share a quota within a prefix of this length [default: 64]
     #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u8).range(1..=128))]

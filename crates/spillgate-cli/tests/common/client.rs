@@ -106,7 +106,7 @@ impl Client {
         Self::over(socket.into())
     }
 
-    fn over(stream: TcpStream) -> Self {
+    pub fn over(stream: TcpStream) -> Self {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self {
@@ -135,16 +135,21 @@ impl Client {
         let line = self.read_line();
         let status = line.split(' ').nth(1).and_then(|code| code.parse().ok());
         let status = status.unwrap_or_else(|| panic!("not a status line: {line:?}"));
+        Reply {
+            status,
+            headers: self.read_headers(),
+            body: String::new(),
+        }
+    }
+
+    /// The fields up to the next empty line, with names in lower case.
+    pub fn read_headers(&mut self) -> Vec<(String, String)> {
         let headers = std::iter::from_fn(|| {
             let line = self.read_line();
             let (name, value) = line.split_once(':')?;
             Some((name.to_lowercase(), value.trim().to_owned()))
         });
-        Reply {
-            status,
-            headers: headers.collect(),
-            body: String::new(),
-        }
+        headers.collect()
     }
 
     #[track_caller]
@@ -182,7 +187,7 @@ impl Client {
     }
 
     #[track_caller]
-    fn read_line(&mut self) -> String {
+    pub fn read_line(&mut self) -> String {
         let mut line = String::new();
         self.stream.read_line(&mut line).unwrap();
         line.trim_end().to_owned()

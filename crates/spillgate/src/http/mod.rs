@@ -6,6 +6,7 @@
 )]
 
 pub(crate) mod client;
+mod grpc;
 pub(crate) mod headers;
 #[cfg(feature = "tower")]
 mod layer;

@@ -5,10 +5,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HeaderValue};
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use http::{Response, StatusCode};
 
-use super::RateLimitHeaders;
+use super::{RateLimitHeaders, grpc};
 use crate::Error;
 
 const TRY_LATER: &str = "The rate limit is used up. Retry-After says when to try again.";
@@ -66,6 +66,17 @@ impl Rejection {
     /// The whole answer, with an `application/problem+json` body.
     pub fn into_response(self) -> Response<Bytes> {
         let mut response = problem_response(self.status, self.body);
+        self.headers.apply(response.headers_mut());
+        response
+    }
+
+    /// The answer that a request with these headers understands: a gRPC status for a gRPC call,
+    /// and otherwise that of [`into_response`](Self::into_response).
+    pub fn into_response_to(self, request: &HeaderMap) -> Response<Bytes> {
+        let Some(content_type) = grpc::content_type(request) else {
+            return self.into_response();
+        };
+        let mut response = grpc::response(&self, content_type);
         self.headers.apply(response.headers_mut());
         response
     }

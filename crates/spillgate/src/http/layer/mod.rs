@@ -1,7 +1,6 @@
 //! The tower layer. It translates requests and verdicts, and holds no limiting logic.
 
 mod body;
-mod grpc;
 mod service;
 
 use std::fmt;

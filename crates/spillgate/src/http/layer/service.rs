@@ -12,7 +12,7 @@ use http::{HeaderMap, Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{RateLimitLayer, ResponseBody, Shared, grpc};
+use super::{RateLimitLayer, ResponseBody, Shared};
 use crate::Error;
 use crate::http::headers::Quota;
 use crate::http::request::CustomKey;
@@ -178,11 +178,10 @@ impl Shared {
     }
 
     fn response_to(&self, rejection: Rejection, request: &HeaderMap) -> Response<Bytes> {
-        let mut response = match (&self.reject, grpc::content_type(request)) {
-            (Some(reject), _) => reject(&rejection),
-            (None, Some(content_type)) => grpc::response(&rejection, content_type),
-            (None, None) => return rejection.into_response(),
+        let Some(reject) = &self.reject else {
+            return rejection.into_response_to(request);
         };
+        let mut response = reject(&rejection);
         rejection.headers().apply(response.headers_mut());
         response
     }

@@ -1,0 +1,95 @@
+//! A response's body on its way to the client.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use super::BoxError;
+use super::connection::InProgress;
+use super::failure::Failure;
+use super::upstream::Lease;
+
+/// The request is in progress until this is dropped: when it has been sent, or the client has left.
+pub struct Download {
+    content: Content,
+    request: InProgress,
+}
+
+pub enum Content {
+    /// An answer of our own.
+    Ours(Bytes),
+    Relayed(Relayed),
+}
+
+/// The upstream's body, and the connection that brings it.
+pub struct Relayed {
+    // Dropped before `lease`, which then finds out whether the connection can be used again.
+    body: Incoming,
+    lease: Lease,
+    silence: Duration,
+}
+
+impl Download {
+    pub fn new(content: Content, request: InProgress) -> Self {
+        Self { content, request }
+    }
+}
+
+impl Relayed {
+    /// The upstream may pause for `silence` between pieces.
+    pub fn new(body: Incoming, lease: Lease, silence: Duration) -> Self {
+        Self {
+            body,
+            lease,
+            silence,
+        }
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        let next = |cx: &mut Context<'_>| Pin::new(&mut self.body).poll_frame(cx);
+        Poll::Ready(match ready!(self.lease.poll(cx, self.silence, next)) {
+            Ok(next) => next.map(|frame| frame.map_err(|error| self.lease.blame(error))),
+            Err(failure) => Some(Err(failure)),
+        })
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { content, request } = self.get_mut();
+        let next = match content {
+            Content::Ours(text) if text.is_empty() => Poll::Ready(None),
+            Content::Ours(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),
+            Content::Relayed(relayed) => relayed.poll_next(cx),
+        };
+        request.client.note_body_poll(next.is_ready());
+        // An error breaks the connection or stream off, so that a part never passes for the whole.
+        next.map_err(|failure| {
+            request.client.proxy.report(&failure);
+            "the response was cut short".into()
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.content {
+            Content::Ours(text) => text.is_empty(),
+            Content::Relayed(relayed) => relayed.body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.content {
+            Content::Ours(text) => SizeHint::with_exact(text.len() as u64),
+            Content::Relayed(relayed) => relayed.body.size_hint(),
+        }
+    }
+}

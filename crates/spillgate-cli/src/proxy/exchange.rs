@@ -1,0 +1,167 @@
+//! One request: made unambiguous, put to the policy, and refused or passed on.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode};
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+use spillgate::http::{RateLimitHeaders, Rejection};
+use spillgate::policy::{HttpRequest, Mode};
+
+use super::connection::{Client, InProgress};
+use super::download::{Content, Download, Relayed};
+use super::failure::Failure;
+use super::headers::{self, Survey};
+use super::upload::Upload;
+use super::upstream::Lease;
+use super::{Proxy, tunnel};
+use crate::problem::Problem;
+
+pub async fn answer(
+    request: Request<Incoming>,
+    mut in_progress: InProgress,
+) -> Result<Response<Download>, Infallible> {
+    let (mut head, body) = request.into_parts();
+    let is_head = head.method == Method::HEAD;
+    let ours = |mut response: Response<Bytes>, in_progress| {
+        // hyper leaves this to us in HTTP/2.
+        if is_head {
+            let length = std::mem::take(response.body_mut()).len();
+            (response.headers_mut()).insert(http::header::CONTENT_LENGTH, length.into());
+        }
+        response.map(|text| Download::new(Content::Ours(text), in_progress))
+    };
+
+    // First, so that the policy judges the request that the upstream will see.
+    let survey = headers::normalize_request(&mut head, !body.is_end_stream());
+    let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
+        Ok(survey) => survey,
+        Err(problem) => return Ok(ours(problem.response(), in_progress)),
+    };
+    let client = &*in_progress.client;
+    let limits = match admit(client, &mut head, survey).await {
+        Ok(limits) => limits,
+        Err(refusal) => return Ok(ours(refusal, in_progress)),
+    };
+
+    let proxy = &*client.proxy;
+    let upgrade = (survey.is_websocket()).then(|| head.extensions.remove::<OnUpgrade>());
+    let upload = Upload::new(body, || {
+        // A gRPC call may stream, and then be silent for as long as it likes.
+        if headers::is_grpc(&head.headers) {
+            proxy.port.stream_timeout
+        } else {
+            proxy.port.client_timeout
+        }
+    });
+    let upgrade = upgrade.flatten();
+    let sent = proxy.upstream.send(head, upload, upgrade.is_some()).await;
+    let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
+    let mut response = match relayed {
+        Ok(Relay::Body(response)) => {
+            response.map(|body| Download::new(Content::Relayed(body), in_progress))
+        }
+        Ok(Relay::Tunnel(response, tunnel)) => {
+            let for_tunnel = in_progress.prolong();
+            tokio::task::spawn_local(async move {
+                tunnel.await;
+                drop(for_tunnel);
+            });
+            ours(response, in_progress)
+        }
+        Err(failure) => {
+            proxy.report(&failure);
+            ours(failure.problem().response(), in_progress)
+        }
+    };
+    limits.apply(response.headers_mut());
+    Ok(response)
+}
+
+/// Asks the policy, which may hold the request, and tells the upstream who the client is.
+async fn admit(
+    client: &Client,
+    head: &mut Parts,
+    survey: Survey,
+) -> Result<RateLimitHeaders, Response<Bytes>> {
+    let enforcer = client.proxy.port.gate.current();
+    let request = HttpRequest::from_parts(head, Some(client.peer.address));
+    let limits = {
+        let mut decision = pin!(enforcer.decide_request(&request, Mode::Wait));
+        let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
+            Poll::Ready(decided) => decided,
+            Poll::Pending => Box::pin(hold(client, decision)).await?,
+        };
+        let refuse = |rejection: Rejection| rejection.into_response_to(&head.headers);
+        let verdict = decided.map_err(|error| refuse(error.into()))?;
+        if let Some(rejection) = verdict.rejection() {
+            return Err(refuse(rejection));
+        }
+        verdict.headers()
+    };
+    let policy = enforcer.policy();
+    let vouched_for = (policy.trusts(client.peer.address))
+        .then(|| policy.client_address(&request))
+        .flatten();
+    headers::add_forwarding(&mut head.headers, survey, &client.peer, vouched_for);
+    Ok(limits)
+}
+
+/// Waits for a turn. If the client leaves, this future is dropped, which gives the turn back.
+async fn hold<T>(client: &Client, decision: impl Future<Output = T>) -> Result<T, Response<Bytes>> {
+    let _holding = client.watch.holding();
+    tokio::select! {
+        biased;
+        decided = decision => Ok(decided),
+        () = client.proxy.port.shutdown.out_of_time() => {
+            Err(Problem::unavailable("Shutting down before this request's turn.").response())
+        }
+    }
+}
+
+enum Relay {
+    Body(Response<Relayed>),
+    Tunnel(Response<Bytes>, Pin<Box<dyn Future<Output = ()>>>),
+}
+
+fn relay(
+    proxy: &Proxy,
+    response: Response<Incoming>,
+    lease: Lease,
+    upgrade: Option<OnUpgrade>,
+) -> Result<Relay, Failure> {
+    let (mut head, body) = response.into_parts();
+    let survey = headers::normalize_response(&mut head)?;
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        let client = upgrade.filter(|_| survey.is_websocket());
+        let (client, (upstream, early)) = (client.zip(lease.into_stream())).ok_or(
+            Failure::Unfit("switched to a protocol that was not asked for"),
+        )?;
+        let tunnel = tunnel::run(client, upstream, early, proxy.port.stream_timeout);
+        let response = Response::from_parts(head, Bytes::new());
+        return Ok(Relay::Tunnel(response, Box::pin(tunnel)));
+    }
+    let is_stream = body.size_hint().exact().is_none()
+        && (headers::is_event_stream(&head.headers) || headers::is_grpc(&head.headers));
+    let silence = if is_stream {
+        proxy.port.stream_timeout
+    } else {
+        proxy.port.upstream_timeout
+    };
+    let body = Relayed::new(body, lease, silence);
+    Ok(Relay::Body(Response::from_parts(head, body)))
+}
+
+impl Proxy {
+    /// Logs a failure, if it is the upstream's.
+    pub(super) fn report(&self, failure: &Failure) {
+        if let Some(cause) = failure.cause() {
+            self.warn(format_args!("upstream {}: {cause}", self.upstream.target()));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Certificates: ours, kept current, and those that vouch for the upstream.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, anyhow, ensure};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::TlsAcceptor;
+
+pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Where our certificate chain and its key are.
+pub struct IdentityFiles {
+    pub chain: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Debug)]
+struct Identity(RwLock<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let current = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        Some(Arc::clone(&current))
+    }
+}
+
+/// Accepts clients with the certificate in `files`, whatever it is at the time.
+pub fn acceptor(files: IdentityFiles) -> anyhow::Result<TlsAcceptor> {
+    let seen = files.contents();
+    let identity = Arc::new(Identity(RwLock::new(files.load()?)));
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(identity.clone());
+    config.alpn_protocols = vec![HTTP_2.into(), HTTP_1.into(), b"http/1.0".into()];
+    // Unlike the default cache, tickets let any number of clients resume.
+    config.ticketer = rustls::crypto::ring::Ticketer::new()?;
+    thread::Builder::new()
+        .name("spillgate-certificate".into())
+        .spawn(move || files.follow(seen, &identity))?;
+    Ok(Arc::new(config).into())
+}
+
+/// Trusts the certificates in `authorities`, or else the system's.
+pub fn client_config(authorities: Option<&Path>) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    if let Some(path) = authorities {
+        let context = || format!("--upstream-ca {}", path.display());
+        for certificate in certificates(path).with_context(context)? {
+            roots.add(certificate).with_context(context)?;
+        }
+    } else {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        ensure!(
+            !roots.is_empty(),
+            "this system has no root certificates: install them, or give --upstream-ca"
+        );
+    }
+    Ok(ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth())
+}
+
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but is far lighter to build"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+type Contents = [Option<Vec<u8>>; 2];
+
+impl IdentityFiles {
+    fn contents(&self) -> Contents {
+        [&self.chain, &self.key].map(|path| fs::read(path).ok())
+    }
+
+    fn load(&self) -> anyhow::Result<Arc<CertifiedKey>> {
+        let (chain_name, key_name) = (self.chain.display(), self.key.display());
+        let chain = certificates(&self.chain).context(format!("--tls-cert {chain_name}"))?;
+        let key = private_key(&self.key).context(format!("--tls-key {key_name}"))?;
+        let identity = CertifiedKey::from_der(chain, key, &provider());
+        identity.map(Arc::new).map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => {
+                anyhow!("{key_name} is not the key of the first certificate in {chain_name}")
+            }
+            other => anyhow!("cannot use {chain_name} with {key_name}: {other}"),
+        })
+    }
+
+    fn follow(&self, mut tried: Contents, identity: &Identity) {
+        let mut previous = tried.clone();
+        loop {
+            thread::sleep(LOOK_EVERY);
+            let current = self.contents();
+            // A half-written chain can be valid, so the files must first have come to rest.
+            if current == previous && current != tried {
+                tried.clone_from(&current);
+                match self.load() {
+                    Ok(new) => {
+                        *identity.0.write().unwrap_or_else(PoisonError::into_inner) = new;
+                        tracing::info!("serving the new certificate");
+                    }
+                    Err(error) => tracing::warn!("keeping the old certificate: {error:#}"),
+                }
+            }
+            previous = current;
+        }
+    }
+}
+
+fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
+    let chain = chain.map_err(|_| anyhow!("its PEM text is damaged"))?;
+    ensure!(!chain.is_empty(), "it holds no certificate in PEM form");
+    Ok(chain)
+}
+
+fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
+    // The parser's own errors can quote the key.
+    PrivateKeyDer::from_pem_slice(&read_pem(path)?).map_err(|error| match error {
+        pem::Error::NoItemsFound => anyhow!("it holds no unencrypted private key in PEM form"),
+        _ => anyhow!("its PEM text is damaged or encrypted"),
+    })
+}
+
+/// A byte-order mark or indentation, as pasting leaves them, would hide a section from the parser.
+fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let text = String::from_utf8(fs::read(path)?).context("it is not PEM text in UTF-8")?;
+    let lines = text
+        .lines()
+        .map(|line| line.trim_matches('\u{feff}').trim());
+    Ok(lines.collect::<Vec<_>>().join("\n").into_bytes())
+}
