@@ -1,83 +1,199 @@
-//! Redis and Valkey.
+//! Redis and Valkey: one server, Sentinel or Cluster.
+//!
+//! The `redis` crate's own cluster client resends a call whose connection dropped, which would
+//! charge twice. So [`topology`] does the routing, over plain connections, and a call is sent again
+//! only after a reply that says it did not run.
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+mod link;
+mod names;
+mod node;
+mod tls;
+mod topology;
+mod url;
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, RedisError, Script};
-use tokio::sync::Mutex;
+use redis::{Cmd, RedisError, RedisResult, Value};
 
+use self::link::{Link, Task, failure};
+use self::names::Names;
+use self::topology::Topology;
+use self::url::Url;
 use super::shared::wire::Call;
 use super::shared::{Backend, Failure};
 use crate::Error;
 
-const MACHINES: &str = include_str!("machines.lua");
+static MACHINES: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/machines.lua")));
+static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/probe.lua")));
+
+/// Two nodes can point at each other for a moment while a slot changes hands.
+const PROMPT_REDIRECTIONS: usize = 2;
+const REDIRECTION_PAUSE: Duration = Duration::from_millis(5);
+
+struct Script {
+    source: &'static str,
+    hash: String,
+}
+
+impl Script {
+    fn new(source: &'static str) -> Self {
+        let hash = redis::Script::new(source).get_hash().into();
+        Self { source, hash }
+    }
+}
 
 pub(super) struct Redis {
-    client: Client,
-    connection: Mutex<Option<MultiplexedConnection>>,
-    script: Script,
-    prefix: String,
+    topology: Arc<Topology>,
+    names: Names,
+    _follower: Task,
 }
 
 impl Redis {
-    pub fn open(url: &str, namespace: &str) -> Result<Self, Error> {
+    /// Starts to connect, on the current runtime.
+    pub fn open(url: &str, namespace: &str, timeout: Duration) -> Result<Self, Error> {
+        let topology = Arc::new(Topology::new(Url::parse(url)?, timeout)?);
         Ok(Self {
-            client: Client::open(url)
-                .map_err(|error| Error::invalid(format!("invalid Redis URL: {error}")))?,
-            connection: Mutex::new(None),
-            script: Script::new(MACHINES),
-            prefix: format!("spillgate:{namespace}:"),
+            _follower: Task::spawn(topology.clone().follow()),
+            topology,
+            names: Names::new(namespace),
         })
     }
 
-    async fn run(&self, call: &Call) -> Result<Vec<u8>, RedisError> {
-        let mut connection = {
-            let mut slot = self.connection.lock().await;
-            let config = AsyncConnectionConfig::new().set_response_timeout(None);
-            match &*slot {
-                Some(connection) => connection.clone(),
-                None => slot
-                    .insert(
-                        self.client
-                            .get_multiplexed_async_connection_with_config(&config)
-                            .await?,
-                    )
-                    .clone(),
+    /// Takes the call to the server that holds its keys.
+    async fn deliver(&self, lane: usize, call: &Call) -> Result<Vec<u8>, Failure> {
+        let topology = &self.topology;
+        let mut node = topology.node_of(lane).await?;
+        let (mut redirections, mut is_guest, mut met_replica) = (0, false, false);
+        loop {
+            let link = node.link().await?;
+            let error = match self.run(&link, lane, call, is_guest).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            match (error.code(), redirection(&error)) {
+                (Some("CROSSSLOT"), _) if call.keys.len() > 1 => {
+                    topology.keep_lanes_apart();
+                    return Err(Failure::KeysApart);
+                }
+                // A node that is taking over a slot runs a call only if it has every key, or just one.
+                (Some("ASK" | "TRYAGAIN"), _) if call.keys.len() > 1 => {
+                    return Err(Failure::KeysApart);
+                }
+                (Some(code), Some((host, port))) => {
+                    node = topology.node_at(&node.address.sibling(host, port));
+                    is_guest = code == "ASK";
+                    if !is_guest {
+                        topology.move_lane(lane, &node);
+                    }
+                }
+                // The script's first write was refused. The URL's name, or Sentinel, may lead elsewhere now.
+                (Some("READONLY"), _) if !met_replica => {
+                    met_replica = true;
+                    link.retire();
+                    topology.next_survey().await?;
+                    node = topology.node_of(lane).await?;
+                }
+                _ => return Err(failure(&node.address, &error)),
             }
-        };
-        let mut invocation = self.script.prepare_invoke();
-        for key in &call.keys {
-            let mut name = self.prefix.clone();
-            URL_SAFE_NO_PAD.encode_string(key.key.to_be_bytes(), &mut name);
-            URL_SAFE_NO_PAD.encode_string(key.identity.to_be_bytes(), &mut name);
-            invocation.key(name);
+            redirections += 1;
+            if redirections > PROMPT_REDIRECTIONS {
+                tokio::time::sleep(REDIRECTION_PAUSE).await;
+            }
         }
-        invocation
-            .arg(&call.request[..])
-            .invoke_async(&mut connection)
-            .await
+    }
+
+    /// `is_guest` if the server is still importing the slot.
+    async fn run(
+        &self,
+        link: &Link,
+        lane: usize,
+        call: &Call,
+        is_guest: bool,
+    ) -> RedisResult<Vec<u8>> {
+        let script = if call.keys.is_empty() {
+            &PROBE
+        } else {
+            &MACHINES
+        };
+        match send(
+            link,
+            self.command("EVALSHA", &script.hash, lane, call),
+            is_guest,
+        )
+        .await
+        {
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                send(
+                    link,
+                    self.command("EVAL", script.source, lane, call),
+                    is_guest,
+                )
+                .await
+            }
+            other => other,
+        }
+    }
+
+    fn command(&self, verb: &str, script: &str, lane: usize, call: &Call) -> Cmd {
+        let mut name = vec![0; self.names.length()];
+        let size = script.len() + call.keys.len() * name.len() + call.request.len() + 16;
+        let mut command = Cmd::with_capacity(call.keys.len() + 4, size);
+        command.arg(verb).arg(script);
+        if call.keys.is_empty() {
+            command.arg(1).arg(self.names.probe(lane));
+            return command;
+        }
+        command.arg(call.keys.len());
+        for key in &call.keys {
+            self.names.write(key, &mut name);
+            command.arg(&name[..]);
+        }
+        command.arg(&call.request[..]);
+        command
     }
 }
 
 impl Backend for Redis {
     fn is_one_server(&self) -> bool {
-        true
+        self.topology.is_one_server()
     }
 
-    fn call<'a>(&'a self, _: usize, call: &'a Call) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
+    fn call<'a>(&'a self, lane: usize, call: &'a Call) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
         Box::pin(async move {
-            let error = match self.run(call).await {
-                Ok(reply) => return Ok(reply),
-                Err(error) => error,
-            };
-            *self.connection.lock().await = None;
-            Err(match error.kind() {
-                redis::ErrorKind::AuthenticationFailed => {
-                    Failure::Misconfigured(Error::store(error))
-                }
-                _ => Failure::Unavailable(Error::store(error)),
-            })
+            let outcome = self.deliver(lane, call).await;
+            if matches!(outcome, Err(Failure::Unavailable(_))) {
+                self.topology.doubt();
+            }
+            outcome
         })
     }
+}
+
+async fn send(link: &Link, command: Cmd, is_guest: bool) -> RedisResult<Vec<u8>> {
+    let mut connection = link.connection();
+    let reply = if is_guest {
+        let mut both = redis::pipe();
+        both.cmd("ASKING").add_command(command);
+        let mut replies = connection.send_packed_commands(&both, 0, 2).await?;
+        replies.pop().unwrap_or(Value::Nil)
+    } else {
+        connection.send_packed_command(&command).await?
+    };
+    match reply {
+        Value::BulkString(reply) => Ok(reply),
+        Value::ServerError(error) => Err(error.into()),
+        _ => Err((
+            redis::ErrorKind::UnexpectedReturnType,
+            "the reply is not a string",
+        )
+            .into()),
+    }
+}
+
+/// The host and port in MOVED or ASK.
+fn redirection(error: &RedisError) -> Option<(&str, u16)> {
+    let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+    Some((host, port.parse().ok()?))
 }

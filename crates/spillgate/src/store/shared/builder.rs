@@ -148,10 +148,13 @@ impl StoreBuilder {
     fn backend(&self, url: &str) -> Result<Box<dyn Backend>, Error> {
         match url.split_once("://").map(|(scheme, _)| scheme) {
             #[cfg(feature = "redis")]
-            Some("redis") => Ok(Box::new(crate::store::redis::Redis::open(
-                url,
-                &self.namespace,
-            )?)),
+            Some(scheme) if scheme.starts_with("redis") || scheme.starts_with("valkey") => {
+                Ok(Box::new(crate::store::redis::Redis::open(
+                    url,
+                    &self.namespace,
+                    self.timeout,
+                )?))
+            }
             // The URL may hold a password, so it is not quoted.
             _ => Err(Error::invalid(
                 "unknown kind of store: expected memory, or a URL that starts with redis://, rediss:// \

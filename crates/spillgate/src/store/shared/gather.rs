@@ -332,7 +332,10 @@ fn runtime_stopped() -> Failure {
 
 /// A timeout that counts only time in which this process was able to read a reply. It runs in
 /// steps, and a stall of our own, however long, uses up just one. So load is not taken for an outage.
-async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub(in crate::store) async fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = T>,
+) -> Option<T> {
     const STEPS: u32 = 8;
     let mut work = pin!(work);
     for _ in 0..STEPS {

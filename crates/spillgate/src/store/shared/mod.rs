@@ -22,6 +22,7 @@ use smallvec::{SmallVec, smallvec};
 pub use self::builder::StoreBuilder;
 use self::digest::Digester;
 use self::gather::Gatherer;
+pub(super) use self::gather::within;
 pub use self::outage::OnStoreError;
 use self::remembered::Remembered;
 use self::wire::{Call, Job, StateKey};
@@ -52,7 +53,7 @@ pub(super) enum Failure {
     /// The server refuses us, and will until someone acts: a wrong password, a missing jar.
     Misconfigured(Error),
     /// It did not run, because its keys are not on one server just now. Never for a single key.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     KeysApart,
 }
 
