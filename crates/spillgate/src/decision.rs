@@ -72,6 +72,16 @@ impl Decision {
         self.degraded
     }
 
+    /// A copy. A decision that comes whole from a call lives in memory, and so does any other that
+    /// shares its variable; this keeps the other in registers, where unread fields cost nothing.
+    #[inline(always)]
+    pub(crate) fn field_by_field(&self) -> Self {
+        Self {
+            receipt: self.receipt.as_ref().map(|receipt| Receipt { ..*receipt }),
+            ..*self
+        }
+    }
+
     /// The decision on a request that needs both `self` and `other`.
     #[inline]
     pub(crate) fn and(&self, other: &Self) -> Self {

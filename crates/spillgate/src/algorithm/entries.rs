@@ -3,70 +3,33 @@
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub expiry: u64,
     /// The sum of this entry's count and all before it, wrapping. Running totals let any wait be
     /// found by bisection, however deep the debt or long the queue.
     pub total: u64,
 }
 
-/// A list of entries. The newest, and a copy of the oldest, are inline.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Entries {
-    /// An expiry of 0 marks an empty list.
-    newest: Entry,
-    oldest: Entry,
-    /// All but the newest.
-    older: VecDeque<Entry>,
-}
-
-impl Entries {
-    #[inline(always)]
-    pub fn one(entry: Entry) -> Self {
-        Self {
-            newest: entry,
-            oldest: entry,
-            older: VecDeque::new(),
-        }
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.older.len() + usize::from(self.newest.expiry > 0)
-    }
-
-    #[inline(always)]
-    pub fn newest(&self) -> Entry {
-        self.newest
-    }
-
+/// A list of entries. An empty one shows a default entry at every index.
+pub(crate) trait Entries: Default {
+    fn one(entry: Entry) -> Self;
+    fn len(&self) -> usize;
+    fn newest(&self) -> Entry;
     /// An index past the end gives the newest.
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> Entry {
-        match index {
-            0 => self.oldest,
-            _ => *self.older.get(index).unwrap_or(&self.newest),
-        }
-    }
-
-    #[inline(always)]
-    pub fn set(&mut self, index: usize, entry: Entry) {
-        match self.older.get_mut(index) {
-            Some(place) => *place = entry,
-            None => self.newest = entry,
-        }
-        if index == 0 {
-            self.oldest = entry;
-        }
-    }
+    fn get(&self, index: usize) -> Entry;
+    fn set_newest(&mut self, entry: Entry);
+    fn push(&mut self, entry: Entry);
+    fn drop_oldest(&mut self, count: usize);
+    /// Changes the list in any other way.
+    fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>));
 
     /// The index of the first entry for which `reached` holds, or the length. It must hold for
     /// every entry after that one.
     #[inline(always)]
-    pub fn find(&self, reached: impl Fn(Entry) -> bool) -> usize {
-        if reached(self.oldest) {
+    fn find(&self, reached: impl Fn(Entry) -> bool) -> usize {
+        if reached(self.get(0)) {
             0
-        } else if !reached(self.newest) {
+        } else if self.len() < 2 || !reached(self.newest()) {
             self.len()
         } else {
             // The answer is nearly always close to the front, so gallop from there.
@@ -85,9 +48,111 @@ impl Entries {
             low
         }
     }
+}
+
+/// Room for one entry, in registers. Most keys need no more. A change that does is not made: the
+/// list then has a length of 2, and the caller starts again with [`Many`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct One {
+    entry: Entry,
+    len: usize,
+}
+
+impl Entries for One {
+    #[inline(always)]
+    fn one(entry: Entry) -> Self {
+        Self { entry, len: 1 }
+    }
 
     #[inline(always)]
-    pub fn push(&mut self, entry: Entry) {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn newest(&self) -> Entry {
+        self.entry
+    }
+
+    #[inline(always)]
+    fn get(&self, _: usize) -> Entry {
+        self.entry
+    }
+
+    #[inline(always)]
+    fn set_newest(&mut self, entry: Entry) {
+        self.entry = entry;
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: Entry) {
+        (self.entry, self.len) = (entry, self.len + 1);
+    }
+
+    #[inline(always)]
+    fn drop_oldest(&mut self, _: usize) {
+        *self = Self::default();
+    }
+
+    #[inline(always)]
+    fn edit(&mut self, _: impl FnOnce(&mut VecDeque<Entry>)) {
+        self.len = 2;
+    }
+
+    #[inline(always)]
+    fn find(&self, reached: impl Fn(Entry) -> bool) -> usize {
+        if reached(self.entry) { 0 } else { self.len }
+    }
+}
+
+/// Any number of entries. The newest, and a copy of the oldest, are inline.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Many {
+    /// An expiry of 0 marks an empty list.
+    newest: Entry,
+    oldest: Entry,
+    /// All but the newest.
+    older: VecDeque<Entry>,
+}
+
+impl Entries for Many {
+    #[inline(always)]
+    fn one(entry: Entry) -> Self {
+        Self {
+            newest: entry,
+            oldest: entry,
+            older: VecDeque::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.older.len() + usize::from(self.newest.expiry > 0)
+    }
+
+    #[inline(always)]
+    fn newest(&self) -> Entry {
+        self.newest
+    }
+
+    #[inline(always)]
+    fn get(&self, index: usize) -> Entry {
+        match index {
+            0 => self.oldest,
+            _ => *self.older.get(index).unwrap_or(&self.newest),
+        }
+    }
+
+    #[inline(always)]
+    fn set_newest(&mut self, entry: Entry) {
+        self.newest = entry;
+        if self.older.is_empty() {
+            self.oldest = entry;
+        }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: Entry) {
         if self.newest.expiry == 0 {
             self.oldest = entry;
         } else {
@@ -97,7 +162,7 @@ impl Entries {
     }
 
     #[inline(always)]
-    pub fn drop_oldest(&mut self, count: usize) {
+    fn drop_oldest(&mut self, count: usize) {
         if count > self.older.len() {
             self.older.clear();
             self.newest = Entry::default();
@@ -107,8 +172,7 @@ impl Entries {
         self.oldest = *self.older.front().unwrap_or(&self.newest);
     }
 
-    /// Changes the list in any other way.
-    pub fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>)) {
+    fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>)) {
         if self.newest.expiry > 0 {
             self.older.push_back(self.newest);
         }
@@ -116,7 +180,9 @@ impl Entries {
         self.newest = self.older.pop_back().unwrap_or_default();
         self.oldest = *self.older.front().unwrap_or(&self.newest);
     }
+}
 
+impl Many {
     pub fn release_spare_memory(&mut self) {
         if self.older.capacity() > 4 * self.older.len().max(4) {
             self.older.shrink_to(2 * self.older.len());

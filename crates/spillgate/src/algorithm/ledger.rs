@@ -1,7 +1,7 @@
 //! The state of the three window algorithms: hits, in order of expiry.
 
 use super::Machine;
-use super::entries::{Entries, Entry};
+use super::entries::{Entries, Entry, Many};
 use crate::{Algorithm, Limit, Receipt};
 
 /// The hits of one key. The algorithms differ only in [`expiry`] and [`share_entry`].
@@ -9,11 +9,11 @@ use crate::{Algorithm, Limit, Receipt};
 /// Reading never drops expired entries: a rejection must change nothing, even if the clock then
 /// steps back.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ledger {
+pub(crate) struct Ledger<E = Many> {
     time: u64,
     /// The running total before the first entry.
     dropped: u64,
-    entries: Entries,
+    entries: E,
 }
 
 /// When a hit that goes ahead at `time` stops counting.
@@ -42,6 +42,29 @@ fn share_entry(limit: &Limit, earlier: u64, later: u64) -> bool {
 }
 
 impl Ledger {
+    #[inline(always)]
+    pub fn heap_bytes(&self) -> usize {
+        self.entries.heap_bytes()
+    }
+
+    pub fn release_spare_memory(&mut self) {
+        self.entries.release_spare_memory();
+    }
+
+    /// Merges each pair of neighbours into the later one. Hits then count for longer, never less.
+    pub fn halve(&mut self) {
+        self.entries.edit(|entries| {
+            let mut keep = entries.len().is_multiple_of(2);
+            entries.retain(|_| {
+                keep = !keep;
+                keep
+            });
+            entries.shrink_to_fit();
+        });
+    }
+}
+
+impl<E: Entries> Ledger<E> {
     /// A ledger with one entry, of hits whose latest went ahead at `time`.
     #[inline(always)]
     pub fn single(limit: &Limit, time: u64, count: u64) -> Self {
@@ -49,7 +72,7 @@ impl Ledger {
         Self {
             time,
             dropped: 0,
-            entries: Entries::one(Entry {
+            entries: E::one(Entry {
                 expiry,
                 total: count,
             }),
@@ -71,27 +94,6 @@ impl Ledger {
             return 0;
         }
         self.counted_after(self.total_before(self.first_live(at)))
-    }
-
-    #[inline(always)]
-    pub fn heap_bytes(&self) -> usize {
-        self.entries.heap_bytes()
-    }
-
-    pub fn release_spare_memory(&mut self) {
-        self.entries.release_spare_memory();
-    }
-
-    /// Merges each pair of neighbours into the later one. Hits then count for longer, never less.
-    pub fn halve(&mut self) {
-        self.entries.edit(|entries| {
-            let mut keep = entries.len().is_multiple_of(2);
-            entries.retain(|_| {
-                keep = !keep;
-                keep
-            });
-            entries.shrink_to_fit();
-        });
     }
 
     #[inline(always)]
@@ -125,7 +127,7 @@ impl Ledger {
     }
 
     /// Records a hit that expires before some booked turn does.
-    #[cold]
+    #[inline(always)]
     fn insert(&mut self, limit: &Limit, expiry: u64, cost: u64) {
         let next = self.entries.find(|entry| entry.expiry >= expiry);
         let total = self.total_before(next);
@@ -165,7 +167,7 @@ impl Ledger {
     }
 }
 
-impl Machine for Ledger {
+impl<E: Entries> Machine for Ledger<E> {
     #[inline(always)]
     fn time(&self) -> u64 {
         self.time
@@ -199,8 +201,7 @@ impl Machine for Ledger {
         if expiry < newest.expiry {
             self.insert(limit, expiry, cost);
         } else if newest.expiry > 0 && share_entry(limit, newest.expiry, expiry) {
-            self.entries
-                .set(self.entries.len() - 1, Entry { expiry, total });
+            self.entries.set_newest(Entry { expiry, total });
         } else {
             self.entries.push(Entry { expiry, total });
         }

@@ -8,6 +8,7 @@ mod entries;
 mod ledger;
 mod meter;
 
+pub(crate) use entries::{Entries, One};
 pub(crate) use ledger::Ledger;
 pub(crate) use meter::Meter;
 
@@ -53,10 +54,10 @@ pub(crate) struct Ask {
     pub patience: Patience,
 }
 
-/// How long a request will wait, in microseconds, at most [`MAX_WAIT`].
+/// How long a request will wait, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Patience {
-    /// For the limit to have room for it.
+    /// For the limit to have room for it; at most [`MAX_WAIT`].
     pub room: u64,
     /// For its turn to leave a leaky bucket.
     pub turn: u64,
@@ -66,7 +67,7 @@ impl Patience {
     /// A plain check: there must be room now, and any place in a leaky bucket will do.
     pub const NONE: Self = Self {
         room: 0,
-        turn: MAX_WAIT,
+        turn: HORIZON,
     };
 }
 
@@ -128,10 +129,12 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
         }
     };
     if to_charge > 0 && limit.capacity > 0 {
-        // A leaky bucket's delay is a length of queue; any other is a time on the clock.
-        let lead = decision
-            .delay
-            .saturating_sub(if limit.is_leaky() { 0 } else { behind });
+        let lead = match (limit.is_leaky(), op) {
+            // Its own turn is just the end of the queue, and any other is a length of queue too.
+            (true, Op::Check) => 0,
+            (true, _) => decision.delay,
+            (false, _) => decision.delay.saturating_sub(behind),
+        };
         decision.receipt = Some(state.charge(limit, at, lead, to_charge));
         effect = Effect::Written;
     }

@@ -1,9 +1,10 @@
 use std::slice;
 
+use super::in_process::check_batch;
 use super::set::Set;
 use super::wait::until_turn;
 use crate::algorithm::Op;
-use crate::store::memory::{self, Item};
+use crate::store::memory::Item;
 #[cfg(feature = "_shared")]
 use crate::store::shared::{Member, SharedStore};
 use crate::{
@@ -145,9 +146,9 @@ impl AsyncLimiter {
             let members: Vec<_> = requests.iter().map(Request::member).collect();
             return Ok(Box::pin(shared.check_batch(&members)).await);
         }
-        Ok(memory::check_batch(
-            requests.iter().map(Request::<Self>::filed),
-        ))
+        Ok(check_batch(requests, |request| {
+            request.of(&request.limiter.local)
+        }))
     }
 
     async fn decide_all(
@@ -222,11 +223,7 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[cfg(feature = "policy")]
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
-        if !self.limiter.store.is_memory() {
-            return None;
-        }
-        let (store, item) = self.filed();
-        (self.limiter.store.is_memory()).then(|| store.apply(Op::Check, &item))
+        (self.limiter.store.is_memory()).then(|| self.of(&self.limiter.local).check())
     }
 
     #[inline(always)]

@@ -1,14 +1,15 @@
 use std::fmt;
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::set::Set;
 use super::wait::until_turn;
 use crate::algorithm::Op;
-use crate::clock::block_on;
-use crate::store::memory::{self, Item, Terms};
+use crate::clock::{Clock, block_on};
+use crate::store::memory::{Item, Terms};
 use crate::{Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt, Request};
 
 /// Enforces one limit for each key, in this process. Its calls are synchronous and cannot fail.
@@ -29,7 +30,9 @@ pub struct Limiter(Arc<Inner>);
 
 struct Inner {
     store: MemoryStore,
-    /// Read on every decision, with no write to shared memory.
+    /// Most limiters never change, and can read their terms with no synchronisation.
+    first_terms: Terms,
+    has_changed: AtomicBool,
     terms: AtomicCell<Terms>,
     name: Arc<str>,
 }
@@ -49,8 +52,15 @@ impl Limiter {
     }
 
     pub(crate) fn on(store: MemoryStore, name: Arc<str>, limit: Limit) -> Self {
-        let terms = AtomicCell::new(store.terms(&name, limit));
-        Self(Arc::new(Inner { store, terms, name }))
+        let first_terms = store.terms(&name, limit);
+        let (terms, has_changed) = (AtomicCell::new(first_terms), AtomicBool::new(false));
+        Self(Arc::new(Inner {
+            store,
+            first_terms,
+            has_changed,
+            terms,
+            name,
+        }))
     }
 
     /// The name that it has in its store.
@@ -74,6 +84,7 @@ impl Limiter {
     /// 80 used of 100, raised to 200, leaves 120.
     pub fn set_limit(&self, limit: Limit) {
         self.0.terms.store(self.store().terms(self.name(), limit));
+        self.0.has_changed.store(true, Ordering::Release);
     }
 
     /// A second limiter that holds the same usage to another limit. Make one for each plan; a key
@@ -90,7 +101,7 @@ impl Limiter {
     }
 
     /// Admits and charges one unit, or rejects it.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, key: impl Key) -> Decision {
         self.request(key).check()
     }
@@ -175,14 +186,28 @@ impl Limiter {
 
     /// Checks each request by itself, in order. With many keys in the store, this is several times
     /// faster than a call for each.
-    #[inline]
     pub fn check_batch(requests: &[Request<'_>]) -> Vec<Decision> {
-        memory::check_batch(requests.iter().map(Request::filed))
+        check_batch(requests, |request| *request)
     }
 
     #[inline(always)]
     pub(super) fn terms(&self) -> Terms {
-        self.0.terms.load()
+        *self.terms_in(&mut None)
+    }
+
+    /// Borrows the terms, from `copy` if they have changed.
+    #[inline(always)]
+    fn terms_in<'a>(&'a self, copy: &'a mut Option<Terms>) -> &'a Terms {
+        if self.0.has_changed.load(Ordering::Acquire) {
+            self.changed_terms(copy)
+        } else {
+            &self.0.first_terms
+        }
+    }
+
+    #[inline(never)]
+    fn changed_terms<'a>(&self, copy: &'a mut Option<Terms>) -> &'a Terms {
+        copy.insert(self.0.terms.load())
     }
 }
 
@@ -190,8 +215,17 @@ impl<'a> Request<'a> {
     /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
     #[inline(always)]
     pub fn check(self) -> Decision {
-        let (store, item) = self.filed();
-        store.apply(Op::Check, &item)
+        self.check_at(Clock::now)
+    }
+
+    #[inline(always)]
+    fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
+        let copy = &mut None;
+        let terms = self.limiter.terms_in(copy);
+        let (digest, patience) = (terms.digest(self.key as u64), self.patience(&terms.limit));
+        self.limiter
+            .store()
+            .check(digest, terms, self.cost, patience, now)
     }
 
     /// Says whether the request would pass, and charges nothing.
@@ -231,6 +265,38 @@ impl<'a> Request<'a> {
         let (store, item) = self.filed();
         store.apply(op, &item)
     }
+}
+
+/// Checks independent requests, in order. A group's memory is fetched all at once, before any of
+/// it is needed, and the group is decided on one reading of the clock.
+pub(super) fn check_batch<'a, R>(
+    requests: &'a [R],
+    in_process: impl Fn(&'a R) -> Request<'a>,
+) -> Vec<Decision> {
+    const GROUP: usize = 32;
+    let mut decisions = Vec::with_capacity(requests.len());
+    for group in requests.chunks(GROUP) {
+        for Request { limiter, key, .. } in group.iter().map(&in_process) {
+            limiter
+                .store()
+                .prefetch(limiter.terms_in(&mut None).digest(key as u64));
+        }
+        let first = in_process(&group[0]).limiter.store().clock();
+        let now = first.now();
+        let now = |clock: &Clock| {
+            if std::ptr::eq(clock, first) {
+                now
+            } else {
+                clock.now()
+            }
+        };
+        decisions.extend(
+            group
+                .iter()
+                .map(|request| in_process(request).check_at(now)),
+        );
+    }
+    decisions
 }
 
 async fn hold(requests: &[Request<'_>], decisions: &[Decision]) {

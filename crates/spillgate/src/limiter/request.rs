@@ -1,10 +1,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::Limiter;
 use crate::algorithm::{MAX_WAIT, Patience};
 use crate::rate::micros;
 use crate::store::memory::{Item, Terms};
+use crate::{Limit, Limiter};
 
 /// One key under one limiter, with a cost and how long it will wait. Run it by itself, or pass
 /// several to `check_all` or `check_batch`. It holds only a digest of the key.
@@ -83,19 +83,38 @@ impl<'a, L> Request<'a, L> {
     }
 
     #[inline(always)]
-    pub(super) fn item_under(&self, terms: Terms) -> Item {
-        let patience = match self.wait {
+    pub(super) fn patience(&self, limit: &Limit) -> Patience {
+        match self.wait {
             Wait::Unstated => Patience::NONE,
-            Wait::InQueueAtMost(turn) if terms.limit.is_leaky() => Patience { room: 0, turn },
+            Wait::InQueueAtMost(turn) if limit.is_leaky() => Patience { room: 0, turn },
             Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => Patience {
                 room: wait,
                 turn: wait,
             },
-        };
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn item_under(&self, terms: Terms) -> Item {
         Item {
+            digest: terms.digest(self.key as u64),
             cost: self.cost,
-            patience,
-            ..Item::new(terms, self.key as u64)
+            patience: self.patience(&terms.limit),
+            terms,
+        }
+    }
+
+    /// The same request, of another limiter on the same store.
+    #[inline(always)]
+    pub(super) fn of<M>(self, limiter: &M) -> Request<'_, M> {
+        let Self {
+            key, cost, wait, ..
+        } = self;
+        Request {
+            limiter,
+            key,
+            cost,
+            wait,
         }
     }
 }

@@ -19,7 +19,7 @@ pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
 use self::shard::{LockedShard, ShardGuard};
-use crate::algorithm::{Op, all_or_nothing};
+use crate::algorithm::{Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
 use crate::rate::SECOND;
@@ -154,50 +154,71 @@ impl MemoryStore {
     }
 
     #[inline(always)]
-    fn shard(&self, item: &Item) -> &LockedShard {
-        &self.0.shards[item.digest as usize & (self.0.shards.len() - 1)]
+    fn shard(&self, digest: u64) -> &LockedShard {
+        &self.0.shards[digest as usize & (self.0.shards.len() - 1)]
+    }
+
+    /// Starts to fetch the memory that a decision on this key will need.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, digest: u64) {
+        self.shard(digest).lock().prefetch(digest);
+    }
+
+    /// [`Op::Check`], arranged for speed: the common case is compiled into the caller, which drops
+    /// the fields of the decision that it does not read.
+    #[inline(always)]
+    pub(crate) fn check(
+        &self,
+        digest: u64,
+        terms: &Terms,
+        cost: u64,
+        patience: Patience,
+        now: impl FnOnce(&Clock) -> u64,
+    ) -> Decision {
+        let mut shard = self.shard(digest).lock();
+        // The clock is read while the key's memory is on its way.
+        shard.prefetch(digest);
+        let now = now(&self.0.clock);
+        match shard.check_brief(digest, terms, cost, patience, now) {
+            Some(decision) => decision,
+            None => {
+                let item = Item {
+                    digest,
+                    terms: *terms,
+                    cost,
+                    patience,
+                };
+                self.check_other(shard, &item, now).field_by_field()
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn check_other(&self, shard: ShardGuard<'_>, item: &Item, now: u64) -> Decision {
+        self.apply_locked(shard, Op::Check, item, now)
     }
 
     /// One operation on one key.
-    #[inline(always)]
     pub(crate) fn apply(&self, op: Op, item: &Item) -> Decision {
-        self.apply_at(op, item, self.0.clock.now())
+        if op == Op::Check {
+            return self.check(
+                item.digest,
+                &item.terms,
+                item.cost,
+                item.patience,
+                Clock::now,
+            );
+        }
+        let shard = self.shard(item.digest).lock();
+        self.apply_locked(shard, op, item, self.0.clock.now())
     }
 
     #[inline(always)]
-    fn apply_at(&self, op: Op, item: &Item, now: u64) -> Decision {
-        let decision = self.shard(item).lock().apply(op, item, now, &self.0.room);
+    fn apply_locked(&self, mut shard: ShardGuard<'_>, op: Op, item: &Item, now: u64) -> Decision {
+        let decision = shard.apply(op, item, now, &self.0.room);
+        drop(shard);
         self.0.room.relieve(&self.0.shards, now);
         decision
-    }
-}
-
-/// Checks independent requests, in order. A group's memory is fetched all at once, before any of
-/// it is needed, and the group is decided on one reading of the clock.
-#[inline]
-pub(crate) fn check_batch<'a>(
-    requests: impl ExactSizeIterator<Item = (&'a MemoryStore, Item)>,
-) -> Vec<Decision> {
-    const GROUP: usize = 32;
-    let mut decisions = Vec::with_capacity(requests.len());
-    let mut requests =
-        requests.inspect(|(store, item)| store.shard(item).lock().prefetch(item.digest));
-    let mut group = SmallVec::<[_; GROUP]>::new();
-    loop {
-        group.clear();
-        group.extend(requests.by_ref().take(GROUP));
-        let Some((first, _)) = group.first() else {
-            return decisions;
-        };
-        let now = first.0.clock.now();
-        decisions.extend(group.iter().map(|(store, item)| {
-            let now = if store.is(first) {
-                now
-            } else {
-                store.0.clock.now()
-            };
-            store.apply_at(Op::Check, item, now)
-        }));
     }
 }
 
@@ -208,13 +229,14 @@ pub(crate) fn decide_all(
     requests: &[(&MemoryStore, Item)],
 ) -> DecisionList {
     // Locking in order of address keeps overlapping sets from deadlock.
-    let address = |(store, item): &(&MemoryStore, Item)| std::ptr::from_ref(store.shard(item));
+    let address =
+        |(store, item): &(&MemoryStore, Item)| std::ptr::from_ref(store.shard(item.digest));
     let mut sorted: SmallVec<[_; 4]> = requests.iter().collect();
     sorted.sort_unstable_by_key(|request| address(request));
     sorted.dedup_by_key(|request| address(request));
     let mut guards: SmallVec<[ShardGuard<'_>; 4]> = sorted
         .iter()
-        .map(|(store, item)| store.shard(item).lock())
+        .map(|(store, item)| store.shard(item.digest).lock())
         .collect();
 
     let Some((first, _)) = requests.first() else {

@@ -2,7 +2,7 @@
 
 use super::table::Slot;
 use crate::Limit;
-use crate::algorithm::{Ledger, Machine, Meter};
+use crate::algorithm::{Entries, Ledger, Machine, Meter, One};
 
 const TIME_BITS: u32 = 53;
 const AMOUNT_BITS: u32 = 56;
@@ -19,6 +19,14 @@ pub(crate) struct Terms {
     pub(super) index: u16,
 }
 
+impl Terms {
+    /// Where a key's state under these terms is filed.
+    #[inline(always)]
+    pub fn digest(&self, key_digest: u64) -> u64 {
+        key_digest ^ self.identity
+    }
+}
+
 /// A meter with nothing held, or a ledger with one entry.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Brief {
@@ -31,7 +39,7 @@ pub(super) struct Brief {
 
 impl Brief {
     #[inline(always)]
-    pub fn pack<M: Recorded>(state: &M, digest: u64, terms: &Terms, epoch: u8) -> Option<Self> {
+    pub fn pack<M: Packed>(state: &M, digest: u64, terms: &Terms, epoch: u8) -> Option<Self> {
         let (time, amount) = state.to_brief(&terms.limit)?;
         let fits = amount >> AMOUNT_BITS == 0 && usize::from(terms.index) < MAX_CATALOGUED;
         fits.then_some(Self {
@@ -42,7 +50,7 @@ impl Brief {
     }
 
     #[inline(always)]
-    pub fn unpack<M: Recorded>(&self, limit: &Limit) -> M {
+    pub fn unpack<M: Packed>(&self, limit: &Limit) -> M {
         let time = self.time_and_limit & ((1 << TIME_BITS) - 1);
         M::from_brief(
             limit,
@@ -100,16 +108,20 @@ impl Full {
     }
 }
 
-/// A state machine that records can hold.
-pub(super) trait Recorded: Machine {
+/// A state machine that a brief record can sometimes hold.
+pub(super) trait Packed: Machine {
     fn from_brief(limit: &Limit, time: u64, amount: u64) -> Self;
     fn to_brief(&self, limit: &Limit) -> Option<(u64, u64)>;
+}
+
+/// A state machine that a full record can hold.
+pub(super) trait Recorded: Packed {
     fn into_full(self, limit: &Limit) -> State;
     /// `None` if the record holds the other machine, which takes a collision of digests.
     fn in_full<'a>(state: &'a mut State, limit: &Limit) -> Option<&'a mut Self>;
 }
 
-impl Recorded for Meter {
+impl Packed for Meter {
     #[inline(always)]
     fn from_brief(_: &Limit, time: u64, level: u64) -> Self {
         Self {
@@ -124,7 +136,9 @@ impl Recorded for Meter {
         let level = u64::try_from(self.level).ok()?;
         (self.held == 0).then_some((self.time, level))
     }
+}
 
+impl Recorded for Meter {
     fn into_full(self, limit: &Limit) -> State {
         State::Meter(Box::new((self, *limit)))
     }
@@ -139,7 +153,7 @@ impl Recorded for Meter {
     }
 }
 
-impl Recorded for Ledger {
+impl<E: Entries> Packed for Ledger<E> {
     #[inline(always)]
     fn from_brief(limit: &Limit, time: u64, count: u64) -> Self {
         Self::single(limit, time, count)
@@ -149,7 +163,9 @@ impl Recorded for Ledger {
     fn to_brief(&self, limit: &Limit) -> Option<(u64, u64)> {
         self.as_single(limit)
     }
+}
 
+impl Recorded for Ledger {
     fn into_full(self, _: &Limit) -> State {
         State::Ledger(self)
     }
@@ -196,7 +212,7 @@ impl Record for Brief {
         let used = if limit.algorithm.is_bucket() {
             used(&self.unpack::<Meter>(limit), limit, now)
         } else {
-            used(&self.unpack::<Ledger>(limit), limit, now)
+            used(&self.unpack::<Ledger<One>>(limit), limit, now)
         };
         (used, limit.capacity)
     }

@@ -5,11 +5,11 @@ use std::{hint, thread};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use super::record::{Brief, Full, Record, Recorded, Terms};
+use super::record::{Brief, Full, Packed, Record, Recorded, Terms};
 use super::room::{EPOCHS_PER_TURNOVER, Room};
-use super::table::Table;
-use crate::Decision;
-use crate::algorithm::{Ask, Effect, Ledger, Meter, Op, Patience, step};
+use super::table::{Slot, Table};
+use crate::algorithm::{Ask, Effect, Ledger, Meter, One, Op, Patience, step};
+use crate::{Algorithm, Decision, Limit, Refill};
 
 /// One request, as the memory store files it.
 #[derive(Clone, Copy, Debug)]
@@ -22,17 +22,6 @@ pub(crate) struct Item {
 }
 
 impl Item {
-    /// A plain check of cost 1.
-    #[inline(always)]
-    pub fn new(terms: Terms, key_digest: u64) -> Self {
-        Self {
-            digest: key_digest ^ terms.identity,
-            terms,
-            cost: 1,
-            patience: Patience::NONE,
-        }
-    }
-
     #[inline(always)]
     pub fn ask(&self) -> Ask {
         Ask {
@@ -101,9 +90,52 @@ impl Shard {
         }
     }
 
+    /// Checks a key that has a brief record and keeps it, as most do. Otherwise it changes nothing,
+    /// and returns `None`.
+    #[inline(always)]
+    pub fn check_brief(
+        &mut self,
+        digest: u64,
+        terms: &Terms,
+        cost: u64,
+        patience: Patience,
+        now: u64,
+    ) -> Option<Decision> {
+        let index = self.brief.find(digest)?;
+        let (record, epoch) = (self.brief.at(index), self.epoch);
+        // With the algorithm a constant, each arm compiles to just what that algorithm needs.
+        macro_rules! check_as {
+            ($machine:ty, $algorithm:ident, $refill:ident) => {{
+                let limit = Limit {
+                    algorithm: Algorithm::$algorithm,
+                    refill: Refill::$refill,
+                    ..terms.limit
+                };
+                check_record::<$machine>(
+                    record,
+                    &Terms { limit, ..*terms },
+                    cost,
+                    patience,
+                    epoch,
+                    now,
+                )
+            }};
+        }
+        match (terms.limit.algorithm, terms.limit.refill) {
+            (Algorithm::FixedWindow, _) => check_as!(Ledger<One>, FixedWindow, Continuous),
+            (Algorithm::SlidingLog, _) => check_as!(Ledger<One>, SlidingLog, Continuous),
+            (Algorithm::SlidingCounter, _) => check_as!(Ledger<One>, SlidingCounter, Continuous),
+            (Algorithm::TokenBucket, Refill::Continuous) => {
+                check_as!(Meter, TokenBucket, Continuous)
+            }
+            (Algorithm::TokenBucket, Refill::Interval) => check_as!(Meter, TokenBucket, Interval),
+            (Algorithm::LeakyBucket, _) => check_as!(Meter, LeakyBucket, Continuous),
+        }
+    }
+
+    /// Any operation, on a key in any form.
     #[inline(always)]
     pub fn apply(&mut self, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
-        self.prefetch(item.digest);
         if item.terms.limit.algorithm.is_bucket() {
             self.apply_to::<Meter>(op, item, now, room)
         } else {
@@ -114,7 +146,7 @@ impl Shard {
     #[inline(always)]
     fn apply_to<M: Recorded>(&mut self, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
         let Some(index) = self.brief.find(item.digest) else {
-            return self.apply_to_full_or_new::<M>(op, *item, now, room);
+            return self.apply_to_full_or_new::<M>(op, item, now, room);
         };
         let record = self.brief.at(index);
         let mut state: M = record.unpack(&item.terms.limit);
@@ -125,7 +157,7 @@ impl Shard {
                 Some(packed) => *record = packed,
                 None => {
                     self.brief.remove(index);
-                    self.insert_full(state, *item, now, room);
+                    self.insert_full(state, item, now, room);
                 }
             },
             Effect::Emptied => _ = self.brief.remove(index),
@@ -133,11 +165,11 @@ impl Shard {
         decision
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply_to_full_or_new<M: Recorded>(
         &mut self,
         op: Op,
-        item: Item,
+        item: &Item,
         now: u64,
         room: &Room,
     ) -> Decision {
@@ -163,7 +195,13 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn apply_to_new<M: Recorded>(&mut self, op: Op, item: Item, now: u64, room: &Room) -> Decision {
+    fn apply_to_new<M: Recorded>(
+        &mut self,
+        op: Op,
+        item: &Item,
+        now: u64,
+        room: &Room,
+    ) -> Decision {
         let mut state = M::default();
         let (decision, effect) = step(&mut state, op, &item.ask(), now);
         if effect == Effect::Written {
@@ -188,7 +226,7 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn insert_full<M: Recorded>(&mut self, state: M, item: Item, now: u64, room: &Room) {
+    fn insert_full<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
         room.make(self, |shard| &mut shard.full, now);
         let record = Full::new(state, item.digest, &item.terms.limit, self.epoch);
         room.account(0, record.heap_bytes());
@@ -199,4 +237,32 @@ impl Shard {
     fn remove_full(&mut self, index: usize, room: &Room) {
         room.account(self.full.remove(index).heap_bytes(), 0);
     }
+}
+
+#[inline(always)]
+fn check_record<M: Packed>(
+    record: &mut Brief,
+    terms: &Terms,
+    cost: u64,
+    patience: Patience,
+    epoch: u8,
+    now: u64,
+) -> Option<Decision> {
+    let limit = terms.limit;
+    let mut state: M = record.unpack(&limit);
+    let (decision, effect) = step(
+        &mut state,
+        Op::Check,
+        &Ask {
+            limit,
+            cost,
+            patience,
+        },
+        now,
+    );
+    match effect {
+        Effect::Written => *record = Brief::pack(&state, record.digest(), terms, epoch)?,
+        _ => record.touch(terms, epoch),
+    }
+    Some(decision)
 }

@@ -179,12 +179,22 @@ impl<T: Slot> Table<T> {
         }
     }
 
-    /// Removes the entries that `keep` refuses. It may be shown an entry twice.
+    /// Removes the entries that `keep` refuses.
+    #[inline]
     pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) {
-        // Backwards, so that closing a gap moves only entries that are staying.
-        for index in (0..self.capacity()).rev() {
-            while self.get(index).is_some() && !keep(self.at(index)) {
-                self.remove(index);
+        // Backwards from an empty slot, so that closing a gap moves only entries that are staying.
+        let empty = self
+            .block
+            .get()
+            .0
+            .iter()
+            .position(|tag| *tag == EMPTY)
+            .unwrap_or(0);
+        for run in [0..empty, empty..self.capacity()] {
+            for index in run.rev() {
+                if self.get(index).is_some() && !keep(self.at(index)) {
+                    self.remove(index);
+                }
             }
         }
     }

@@ -1,0 +1,14 @@
+//! What does not depend on the store, and what only the memory store does.
+
+mod keys;
+mod limits;
+mod memory;
+mod model;
+mod threads;
+mod turns;
+
+use spillgate::{Algorithm, Limit};
+
+fn limit(algorithm: Algorithm, rate: &str) -> Limit {
+    Limit::new(algorithm, rate.parse().unwrap())
+}
