@@ -219,7 +219,15 @@ impl<E: Entries> Machine for Ledger<E> {
         let expiry = self.entries.get(index).expiry;
         let still_counts =
             index < self.entries.len() && expiry > at && share_entry(limit, receipt.time, expiry);
-        if still_counts && (!only_last || index + 1 == self.entries.len()) {
+        // Others may have booked the same turn. The limit must then stay full until that turn.
+        let keeps_order = || {
+            let is_alone = self.counted_after(self.total_before(index)) <= cost;
+            let full_until =
+                at + self.wait_for(limit, at, (limit.capacity + cost).saturating_sub(1));
+            index + 1 == self.entries.len()
+                && (is_alone || full_until + limit.rate.period >= expiry)
+        };
+        if still_counts && (!only_last || keeps_order()) {
             self.take(index, cost);
         }
     }

@@ -42,7 +42,7 @@ pub(crate) trait Machine: Default {
     fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64);
 
     /// Gives back up to `cost` of what still counts of a charge. With `only_last`, does nothing if
-    /// another charge has queued behind it.
+    /// a newcomer could then get ahead of another charge that has queued behind it.
     fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool);
 }
 
@@ -197,7 +197,7 @@ fn give_back<M: Machine>(state: &mut M, op: Op, ask: &Ask, at: u64) -> Effect {
     let cost = ask.cost.min(MAX_USED);
     match op {
         Op::Cancel(receipt) => {
-            let has_queue = limit.is_leaky() || state.used(limit, at) > limit.capacity;
+            let has_queue = limit.is_leaky() || state.used(limit, at) >= limit.capacity;
             state.refund(limit, at, cost, receipt, has_queue);
         }
         Op::Refund(Some(receipt)) => state.refund(limit, at, cost, receipt, limit.is_leaky()),

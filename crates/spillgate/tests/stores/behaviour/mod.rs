@@ -72,6 +72,7 @@ macro_rules! behaviour_suite {
                 max_delay_keeps_a_leaky_queue_to_its_burst
                 the_last_waiter_gives_its_turn_back
                 a_waiter_that_leaves_mid_queue_lets_nobody_jump
+                a_waiter_that_shares_its_turn_gives_back_only_what_keeps_the_order
                 a_set_waits_for_its_slowest_limit
             }
         }

@@ -132,6 +132,22 @@ pub async fn a_waiter_that_leaves_mid_queue_lets_nobody_jump(bed: Bed) {
     }
 }
 
+pub async fn a_waiter_that_shares_its_turn_gives_back_only_what_keeps_the_order(bed: Bed) {
+    for algorithm in [FixedWindow, SlidingLog, SlidingCounter] {
+        // After a full window the permit is given back; after a part-full one it is not.
+        for (used, turn) in [(4, 10.0), (2, 20.0)] {
+            let limiter = bed
+                .store
+                .limiter(&format!("after {used}"), limit(algorithm, "4/10s"));
+            bed.at(0.0);
+            assert!(limiter.check_cost("a", used).await.unwrap().is_allowed());
+            let (first, second) = (waiter(&limiter, 3).await, waiter(&limiter, 1).await);
+            drop(first);
+            assert_released(&bed, [(10.0, second), (turn, waiter(&limiter, 1).await)]).await;
+        }
+    }
+}
+
 pub async fn a_set_waits_for_its_slowest_limit(bed: Bed) {
     let quick = bed.store.limiter("quick", limit(TokenBucket, "1/s"));
     let slow = bed.store.limiter("slow", limit(FixedWindow, "2/min"));

@@ -406,11 +406,14 @@ function ledger.refund(key, ask, at, only_last)
   local list = ledgers[key]
   if not list then return end
   local index = find(list, EXPIRY, ask.receipt_time)
-  if index <= list.last and list[index] > at and share_entry(ask, ask.receipt_time, list[index])
-    and (not only_last or index == list.last)
-  then
-    take(list, index, ask.cost)
+  if index > list.last or list[index] <= at or not share_entry(ask, ask.receipt_time, list[index]) then return end
+  if only_last then
+    if index < list.last then return end
+    local is_alone = list[-index] - total_before(list, index) <= ask.cost
+    local full_until = at + ledger.wait_for(key, ask, at, ask.capacity + ask.cost - 1)
+    if not is_alone and full_until + ask.period < list[index] then return end
   end
+  take(list, index, ask.cost)
 end
 
 ---------------------------------------------------------------------------------------------------
@@ -515,7 +518,7 @@ local function give_back(key, ask)
   if ask.op == REFUND_NEWEST then
     machine.refund_newest(key, ask, at)
   else
-    machine.refund(key, ask, at, is_leaky or ask.op == CANCEL and machine.used(key, ask, at) > ask.capacity)
+    machine.refund(key, ask, at, is_leaky or ask.op == CANCEL and machine.used(key, ask, at) >= ask.capacity)
   end
   if machine.used(key, ask, at) <= 0 then machine.clear(key) end
   changed_by[key] = ask
