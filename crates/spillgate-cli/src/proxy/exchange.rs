@@ -17,7 +17,7 @@ use super::connection::{Client, InProgress};
 use super::download::{Content, Download, Relayed};
 use super::failure::Failure;
 use super::headers::{self, Survey};
-use super::upload::Upload;
+use super::upload::{Source, Upload};
 use super::upstream::Lease;
 use super::{Proxy, tunnel};
 use crate::problem::Problem;
@@ -27,6 +27,7 @@ pub async fn answer(
     mut in_progress: InProgress,
 ) -> Result<Response<Download>, Infallible> {
     let (mut head, body) = request.into_parts();
+    let body = Source::new(body);
     let is_head = head.method == Method::HEAD;
     let ours = |mut response: Response<Bytes>, in_progress| {
         // hyper leaves this to us in HTTP/2.

@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::Instant;
 
@@ -16,6 +17,49 @@ use super::{BUFFER_BYTES, BoxError, headers};
 
 /// What keeping a piece costs beside its bytes, so that tiny pieces cannot pile up.
 const PIECE_OVERHEAD: usize = 64;
+/// How long, and for how much, the unwanted rest of a body is read.
+const DISCARD_TIME: Duration = Duration::from_secs(2);
+const DISCARD_BYTES: usize = 1024 * 1024;
+
+/// The body as the client sends it. What is unread when this is dropped is read and discarded.
+/// Otherwise hyper would close the connection without notice, or reset the stream, and some
+/// clients, curl among them, then lose the 429 that they were sent.
+pub struct Source(Option<Incoming>);
+
+impl Source {
+    pub fn new(body: Incoming) -> Self {
+        Self((!body.is_end_stream()).then_some(body))
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let next = match &mut self.0 {
+            Some(body) => ready!(Pin::new(body).poll_frame(cx)),
+            None => None,
+        };
+        if !matches!(next, Some(Ok(_))) {
+            self.0 = None;
+        }
+        Poll::Ready(next)
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        // Usually it has all arrived, and no task is needed.
+        let cx = &mut Context::from_waker(Waker::noop());
+        while !self.is_end_stream() && self.poll_frame(cx).is_ready() {}
+        if let Some(rest) = self.0.take_if(|body| !body.is_end_stream()) {
+            let mut rest = Limited::new(rest, DISCARD_BYTES);
+            tokio::task::spawn_local(tokio::time::timeout(DISCARD_TIME, async move {
+                while let Some(Ok(_)) = rest.frame().await {}
+            }));
+        }
+    }
+}
 
 /// The body, or the lack of one. Its start is kept until there is a response, so that it can be
 /// sent again if a connection turns out to be dead.
@@ -23,7 +67,7 @@ const PIECE_OVERHEAD: usize = 64;
 pub struct Upload(Option<Rc<RefCell<State>>>);
 
 struct State {
-    source: Incoming,
+    source: Source,
     length: Option<u64>,
     /// All that has been sent, or `None` once that is too much or no longer needed.
     kept: Option<Vec<Bytes>>,
@@ -45,10 +89,10 @@ pub struct Outgoing {
 
 impl Upload {
     /// The client may pause for `timeout` between pieces.
-    pub fn new(source: Incoming, timeout: impl FnOnce() -> Duration) -> Self {
+    pub fn new(source: Source, timeout: impl FnOnce() -> Duration) -> Self {
         Self((!source.is_end_stream()).then(|| {
             Rc::new(RefCell::new(State {
-                length: source.size_hint().exact(),
+                length: source.0.as_ref().and_then(|body| body.size_hint().exact()),
                 source,
                 kept: Some(Vec::new()),
                 kept_bytes: 0,
@@ -109,7 +153,7 @@ impl Upload {
 
 impl State {
     fn poll_client(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        let Poll::Ready(next) = Pin::new(&mut self.source).poll_frame(cx) else {
+        let Poll::Ready(next) = self.source.poll_frame(cx) else {
             self.last_taken = None;
             ready!(self.patience.poll_lost(cx, self.timeout));
             return Poll::Ready(Some(Err(Failure::ClientStalled)));

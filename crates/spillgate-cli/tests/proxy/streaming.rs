@@ -146,6 +146,22 @@ fn only_an_admitted_request_is_told_to_continue() {
 }
 
 #[test]
+fn a_rejection_that_overtakes_its_body_leaves_the_connection_usable() {
+    let (proxy, upstream) = set_up_with("rule = [{ name = 'r', limit = '1/day' }]", &[]);
+    pass(
+        &mut proxy.connect(),
+        &upstream,
+        Request::get("/").to_bytes(),
+    );
+    let mut client = proxy.connect();
+    for _ in 0..3 {
+        let head = Request::post("/").header("Content-Length", "4");
+        assert_eq!(client.send(&head).status, 429);
+        client.write("late");
+    }
+}
+
+#[test]
 fn an_early_refusal_of_a_large_body_reaches_the_client() {
     let (proxy, upstream) = set_up(&[]);
     for _ in 0..10 {

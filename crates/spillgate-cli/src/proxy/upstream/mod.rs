@@ -86,12 +86,13 @@ impl Upstream {
         let mut attempts = 0;
         loop {
             attempts += 1;
+            // Before any waiting, in which the last attempt could take more of the body.
+            let mut request = Request::new(upload.attempt());
             let was_pooled = pooled.is_some();
             let link = match pooled.take() {
                 Some(link) => link,
                 None => Box::pin(self.connect(is_upgrade)).await?,
             };
-            let mut request = Request::new(upload.attempt());
             *request.method_mut() = head.method.clone();
             *request.uri_mut() = head.uri.clone();
             *request.headers_mut() = head.headers.clone();
