@@ -16,6 +16,7 @@ mod gateways;
 mod reload;
 mod settings;
 mod shutdown;
+mod sticky_sessions;
 mod store_outage;
 
 use std::process::Command;
