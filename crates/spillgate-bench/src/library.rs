@@ -13,16 +13,27 @@ use anyhow::{Result, ensure};
 use governor::{Quota, RateLimiter};
 use spillgate::{Algorithm, Key, Limit, Limiter, MemoryStore, Rate};
 
+use self::Traffic::{Admitted, Expiring, Rejected};
+
 const CHECKS_PER_ROUND: usize = 1_000_000;
 const ROUNDS: usize = 5;
 const BATCH: usize = 100;
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
-const DAY: Duration = Duration::from_secs(86_400);
+pub const DAY: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Traffic {
+    /// Every hit stays live, so a sliding log only grows.
+    Admitted,
+    /// Hits expire as fast as they arrive, about ten to a key, each in a slot of its own.
+    Expiring,
+    Rejected,
+}
 
 #[derive(Clone, Copy)]
 struct Case {
     keys: usize,
-    admitted: bool,
+    traffic: Traffic,
     threads: usize,
 }
 
@@ -35,26 +46,29 @@ pub fn speed(filters: &[String]) -> Result<()> {
             .join(" | ")
     );
     println!("|---|{}", "--:|".repeat(8));
-    let case = |keys, admitted, threads| Case {
+    let case = |keys, traffic, threads| Case {
         keys,
-        admitted,
+        traffic,
         threads,
     };
     for keys in [1_000, 100_000, 5_000_000] {
-        row(filters, "string", case(keys, true, 1), string_key)?;
-        row(filters, "string", case(keys, false, 1), string_key)?;
-        row(filters, "string", case(keys, true, 2), string_key)?;
-        row(filters, "integer", case(keys, true, 1), scatter)?;
-        row(filters, "address", case(keys, true, 1), address_key)?;
+        row(filters, "string", case(keys, Admitted, 1), string_key)?;
+        row(filters, "string", case(keys, Rejected, 1), string_key)?;
+        row(filters, "string", case(keys, Admitted, 2), string_key)?;
+        row(filters, "integer", case(keys, Admitted, 1), scatter)?;
+        row(filters, "address", case(keys, Admitted, 1), address_key)?;
     }
-    row(filters, "address-text", case(100_000, true, 1), |n| {
+    for keys in [1_000, 100_000] {
+        row(filters, "string", case(keys, Expiring, 1), string_key)?;
+    }
+    row(filters, "address-text", case(100_000, Admitted, 1), |n| {
         address_key(n).to_string()
     })?;
-    row(filters, "long-string", case(100_000, true, 1), |n| {
+    row(filters, "long-string", case(100_000, Admitted, 1), |n| {
         string_key(n).repeat(10)
     })?;
-    for (admitted, threads) in [(true, 1), (true, 2), (false, 1), (false, 2)] {
-        row(filters, "hot", case(1, admitted, threads), string_key)?;
+    for (traffic, threads) in [(Admitted, 1), (Admitted, 2), (Rejected, 1), (Rejected, 2)] {
+        row(filters, "hot", case(1, traffic, threads), string_key)?;
     }
     Ok(())
 }
@@ -99,11 +113,7 @@ where
     let label = format!(
         "{} {kind} keys, {}, {}",
         case.keys,
-        if case.admitted {
-            "admitted"
-        } else {
-            "rejected"
-        },
+        format!("{:?}", case.traffic).to_lowercase(),
         if case.threads == 1 {
             "one thread"
         } else {
@@ -115,11 +125,12 @@ where
     }
 
     // Room for every check, or for the first alone.
-    let (count, period) = match (case.admitted, case.keys) {
-        (true, 1) => (10_000_000, DAY / 24),
-        (true, 1_000) => (10_000, DAY),
-        (true, _) => (100, DAY),
-        (false, _) => (1, YEAR),
+    let (count, period) = match (case.traffic, case.keys) {
+        (Admitted, 1) => (10_000_000, DAY / 24),
+        (Admitted, 1_000) => (10_000, DAY),
+        (Admitted, _) => (100, DAY),
+        (Expiring, keys) => (1000, Duration::from_micros(keys as u64)),
+        (Rejected, _) => (1, YEAR),
     };
     let governor = RateLimiter::keyed(quota(count, period));
     let hasher = foldhash::fast::RandomState::default();
@@ -182,7 +193,11 @@ where
                     .sum()
             });
             times.push(start.elapsed());
-            let expected = if case.admitted { keys.len() } else { 0 };
+            let expected = if case.traffic == Rejected {
+                0
+            } else {
+                keys.len()
+            };
             ensure!(
                 admitted == expected,
                 "{label}: {admitted} admitted, not {expected}"

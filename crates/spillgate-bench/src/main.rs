@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
 
+mod footprint;
 mod http;
 mod layer;
 mod library;
@@ -16,6 +17,7 @@ type Suite = fn(&[String]) -> Result<()>;
 
 const SUITES: &[(&str, Suite)] = &[
     ("library", library::speed),
+    ("footprint", footprint::run),
     ("layer", layer::run),
     ("rules", rules::run),
     ("http", http::run),
