@@ -45,13 +45,22 @@ struct Example {
 }
 
 fn hide_unless_relevant(arg: Arg) -> Arg {
-    let relevant = Flags::is_policy(&arg) || arg.get_help_heading() == Some(REQUEST_HEADING);
+    let is_of_envoy = matches!(
+        arg.get_id().as_str(),
+        "envoy_config" | "envoy_merge_domains"
+    );
+    let relevant =
+        Flags::is_policy(&arg) || is_of_envoy || arg.get_help_heading() == Some(REQUEST_HEADING);
     arg.hide(!relevant)
 }
 
 /// Prints the policy in words, or what the request meets. Charges nothing and opens no store.
 pub fn run(check: Check) -> anyhow::Result<()> {
     let loaded = check.settings.load()?;
+    let envoy = loaded.settings.envoy.sources().load()?;
+    for warning in &envoy.warnings {
+        eprintln!("warning: {warning}");
+    }
     let report = match check.request.request {
         Some((method, uri)) => {
             let mut request = http::Request::new(());
@@ -60,10 +69,15 @@ pub fn run(check: Check) -> anyhow::Result<()> {
             let request = HttpRequest::from_http(&request, Some(check.request.peer));
             loaded.policy.explain(&request).to_string()
         }
-        None => format!("The policy is valid. It enforces:\n{}", loaded.policy),
+        None => {
+            let all = format!("{}\n{envoy}", loaded.policy);
+            format!("The policy is valid. It enforces:\n{}", all.trim_start())
+        }
     };
     // Only a warning: the token is a secret, and so is seldom at hand where files are checked.
-    if let Err(error) = crate::api::Access::new(&loaded.settings.api) {
+    if let Err(error) =
+        crate::api::Access::new(&loaded.settings.api).and(crate::envoy::guard(&loaded))
+    {
         eprintln!("warning: serve would not start: {error}");
     }
     // Whoever closed the pipe has read enough.

@@ -2,6 +2,7 @@
 
 mod api;
 mod check;
+mod envoy;
 mod listener;
 mod problem;
 mod proxy;
@@ -9,6 +10,7 @@ mod reload;
 mod replay;
 mod serve;
 mod settings;
+mod tls;
 
 use std::process::ExitCode;
 
@@ -25,7 +27,7 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one per process")]
 enum Command {
-    /// Enforce limits: the decision API, forward-auth and the reverse proxy
+    /// Enforce limits: the decision API, forward-auth, the reverse proxy and Envoy's service
     Serve(settings::Flags),
     /// Validate a policy, or explain which rules and keys a request meets
     Check(check::Check),

@@ -31,6 +31,16 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
+    /// Its HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// Its cause in words.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
     /// The problem as a response.
     pub fn response(&self) -> Response<Bytes> {
         spillgate::http::problem(self.status, &self.detail)

@@ -3,7 +3,7 @@
 //! With a token, whoever sends it. Without one, any program that can connect, but no web page: a
 //! browser on the operator's machine reaches loopback too, on behalf of whatever site is open.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use anyhow::ensure;
@@ -38,7 +38,8 @@ impl FromStr for Token {
 }
 
 impl Token {
-    fn check(&self, headers: &HeaderMap) -> Result<(), Problem> {
+    /// Fails unless `headers` hold this token.
+    pub fn check(&self, headers: &HeaderMap) -> Result<(), Problem> {
         let own = headers.get(&SPILLGATE_TOKEN).map(HeaderValue::as_bytes);
         let bearer = || {
             let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
@@ -62,8 +63,7 @@ pub struct Access {
 
 impl Access {
     /// Fails if the port would be open to the network by accident.
-    pub fn new(settings: &ApiSettings) -> anyhow::Result<Self> {
-        let address = settings.listen;
+    pub fn check_exposure(address: SocketAddr, settings: &ApiSettings) -> anyhow::Result<()> {
         ensure!(
             address.ip().to_canonical().is_loopback()
                 || settings.token.is_some()
@@ -72,6 +72,12 @@ impl Access {
              reset any key: set SPILLGATE_TOKEN to a secret, or give --no-token if the network \
              keeps strangers out"
         );
+        Ok(())
+    }
+
+    /// Fails as [`check_exposure`](Self::check_exposure) does.
+    pub fn new(settings: &ApiSettings) -> anyhow::Result<Self> {
+        Self::check_exposure(settings.listen, settings)?;
         let hosts = settings.allowed_hosts.iter();
         Ok(Self {
             token: settings.token.clone(),

@@ -5,6 +5,7 @@ mod answer;
 mod body;
 mod calls;
 mod decisions;
+mod envoy;
 mod forward_auth;
 
 use std::convert::Infallible;
@@ -22,6 +23,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use spillgate::policy::Gate;
 
+use crate::envoy::Service;
 use crate::listener::{Connection, Listeners, Options, Shutdown};
 use crate::problem::Problem;
 pub use access::{Access, Token};
@@ -40,6 +42,7 @@ type Response = http::Response<Vec<u8>>;
 #[derive(Clone)]
 struct Api {
     gate: Gate,
+    envoy: Arc<Service>,
     access: Access,
     bodies: Bodies,
     shutdown: Shutdown,
@@ -59,10 +62,12 @@ pub fn listen(
     address: SocketAddr,
     access: Access,
     gate: &Gate,
+    envoy: &Arc<Service>,
     mut options: Options,
 ) -> anyhow::Result<SocketAddr> {
     let api = Api {
         gate: gate.clone(),
+        envoy: Arc::clone(envoy),
         access,
         bodies: Bodies::new(options.timeouts.head),
         shutdown: listeners.shutdown(),
@@ -111,13 +116,16 @@ impl Api {
             "/v1/peek" => Endpoint::Peek,
             "/v1/reset" => Endpoint::Reset,
             "/v1/auth" => return self.forward_auth(request, peer).await,
+            // Boxed, so that other requests do not carry its future.
+            "/json" => return Box::pin(self.envoy_call(request)).await,
+            "/healthcheck" => return Ok(self.envoy_health()),
             "/healthz" => return Ok(probe(request, Ok(()))),
             "/readyz" => return Ok(probe(request, self.readiness())),
             _ => {
                 return Err(Problem::new(
                     StatusCode::NOT_FOUND,
-                    "no such path; there are POST /v1/check, /v1/batch, /v1/peek and /v1/reset, \
-                     and GET /v1/auth, /healthz and /readyz",
+                    "no such path; there are POST /v1/check, /v1/batch, /v1/peek, /v1/reset \
+                     and /json, and GET /v1/auth, /healthz, /readyz and /healthcheck",
                 ));
             }
         };

@@ -11,7 +11,6 @@ mod headers;
 mod patience;
 mod preamble;
 mod settings;
-mod tls;
 mod tunnel;
 mod upload;
 mod upstream;
@@ -28,6 +27,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::listener::{Listeners, Options, Places, Shutdown};
 use crate::settings::Settings;
+use crate::tls;
 pub use settings::ProxySettings;
 use upstream::{Connector, Upstream};
 
@@ -85,7 +85,8 @@ pub fn listen(
             bail!("--upstream {target} is this server's own {flag} address: move one of them");
         }
     }
-    let tls = settings.identity()?.map(tls::acceptor).transpose()?;
+    let acceptor = |files| tls::acceptor(files, &[tls::HTTP_2, tls::HTTP_1, b"http/1.0"], None);
+    let tls = settings.identity()?.map(acceptor).transpose()?;
     let scheme = if tls.is_some() { "https" } else { "http" };
     options.plain_http = tls.is_none();
 

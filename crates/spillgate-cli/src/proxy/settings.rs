@@ -8,9 +8,9 @@ use anyhow::bail;
 use clap::Args;
 use http::uri::Authority;
 
-use super::tls::IdentityFiles;
 use super::upstream::Target;
 use crate::settings::{listen_address, positive_duration};
+use crate::tls::IdentityFiles;
 
 /// The public port and the service behind it.
 #[derive(Args)]
@@ -79,10 +79,6 @@ impl ProxySettings {
     }
 
     pub(super) fn identity(&self) -> anyhow::Result<Option<IdentityFiles>> {
-        match (self.tls_cert.clone(), self.tls_key.clone()) {
-            (Some(chain), Some(key)) => Ok(Some(IdentityFiles { chain, key })),
-            (None, None) => Ok(None),
-            _ => bail!("--tls-cert and --tls-key go together; they may name the same file"),
-        }
+        IdentityFiles::new(&self.tls_cert, &self.tls_key, ["--tls-cert", "--tls-key"])
     }
 }

@@ -1,6 +1,6 @@
 //! Puts a changed policy file in force: by itself when the file changes, and on SIGHUP.
 
-mod watched_file;
+mod watched_files;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use spillgate::policy::Gate;
 use tokio::runtime::LocalRuntime;
 
 use crate::settings::Flags;
-use watched_file::WatchedFile;
+pub use watched_files::WatchedFiles;
 
 /// A file must look the same twice, this far apart, before it is read.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -23,7 +23,7 @@ type FixedSettings = BTreeMap<String, Vec<OsString>>;
 /// Follows the policy file.
 pub struct Reloader {
     flags: Flags,
-    file: Option<WatchedFile>,
+    file: Option<WatchedFiles>,
 }
 
 impl Reloader {
@@ -31,16 +31,18 @@ impl Reloader {
     pub fn new(flags: Flags) -> Self {
         // A pipe cannot be read twice.
         let path = flags.config().filter(|path| path.is_file());
-        let file = path.map(WatchedFile::new);
+        let file = path.map(|path| WatchedFiles::new(move || vec![path.clone()]));
         Self { flags, file }
     }
 
-    /// Goes on in a thread of its own, so that reading and parsing delay no request.
+    /// Goes on in a thread of its own, so that reading and parsing delay no request. `also`
+    /// follows other files: it is called at each look, with whether SIGHUP has come.
     pub fn start(
         mut self,
         runtime: &LocalRuntime,
         gate: Gate,
         fixed: FixedSettings,
+        mut also: impl FnMut(bool) + Send + 'static,
     ) -> io::Result<()> {
         let (ask, asked) = mpsc::sync_channel(1);
         forward_hangups(runtime, ask.clone())?;
@@ -51,6 +53,7 @@ impl Reloader {
             loop {
                 let hangup = asked.recv_timeout(LOOK_EVERY).is_ok();
                 self.look(hangup, &gate, &fixed);
+                also(hangup);
             }
         })?;
         Ok(())
@@ -63,13 +66,9 @@ impl Reloader {
             }
             return;
         };
-        if !file.is_due(hangup) {
+        let Some(loaded) = file.read_if_due(hangup, || self.flags.load()) else {
             return;
-        }
-        let loaded = self.flags.load();
-        if !file.confirm_read() {
-            return;
-        }
+        };
         match loaded {
             Ok(loaded) => {
                 let changes = gate.reload(loaded.policy);

@@ -46,7 +46,7 @@ pub fn store(store: &Store, settings: &Settings) -> String {
 }
 
 /// Where the decision API is, and a call that works as it stands.
-pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> [String; 2] {
+pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> Vec<String> {
     let mut reachable = address;
     if address.ip().is_unspecified() {
         reachable.set_ip(Ipv4Addr::LOCALHOST.into());
@@ -66,10 +66,13 @@ pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> [Str
         }
         _ => String::new(),
     };
-    [
-        format!("Decision API: http://{address}{guard}"),
-        format!("  curl -i -X POST{header} 'http://{reachable}/v1/check?{rule}key=alice'"),
-    ]
+    let mut lines = vec![format!("Decision API: http://{address}{guard}")];
+    if !policy.rules().is_empty() {
+        lines.push(format!(
+            "  curl -i -X POST{header} 'http://{reachable}/v1/check?{rule}key=alice'"
+        ));
+    }
+    lines
 }
 
 /// Prints the lines, and the word that scripts can wait for.

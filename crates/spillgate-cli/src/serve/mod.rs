@@ -8,9 +8,9 @@ use spillgate::policy::Gate;
 
 use crate::api::{self, Access};
 use crate::listener::{Drain, Listeners, Options, Timeouts};
-use crate::proxy;
 use crate::reload::Reloader;
 use crate::settings::{Flags, Loaded, ProcessSettings};
+use crate::{envoy, proxy};
 
 /// File descriptors kept back from clients: for the runtimes, the store, files and refusals.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -19,32 +19,50 @@ const SPARE_DESCRIPTORS: u64 = 128;
 pub fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that it notices a change made while we start.
     let reloader = Reloader::new(flags.clone());
+    let loaded = flags.load()?;
+    let grpc = envoy::guard(&loaded)?;
     let Loaded {
         settings,
         policy,
         fixed,
-    } = flags.load()?;
+    } = loaded;
+    let follower = envoy::Follower::new(settings.envoy.sources());
+    let envoy_config = settings.envoy.sources().load()?;
     let process = &settings.process;
     let access = Access::new(&settings.api)?;
 
     let threads = (process.threads).map_or_else(std::thread::available_parallelism, Ok)?;
     let mut listeners = Listeners::new(threads)?;
     let mut announcements = announce::policy(&policy);
+    if !settings.envoy.envoy_config.is_empty() {
+        announcements.push(format!("  for Envoy: {}", envoy_config.summary()));
+    }
 
     let store = (listeners.runtime()).block_on(settings.store.open(process.max_memory))?;
     announcements.push(announce::store(&store, &settings));
 
     let gate = Gate::new(policy, store);
     let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);
-    let options = port_options(process, &gate, 1 + for_proxy);
+    let options = port_options(process, &gate, 1 + for_proxy + u64::from(grpc.is_some()));
+    let service = envoy::Service::new(envoy_config, &settings.envoy, &gate, listeners.shutdown());
+    let service = Arc::new(service);
 
     let address = api::listen(
         &mut listeners,
         settings.api.listen,
         access,
         &gate,
+        &service,
         options.clone(),
     )?;
+    if let Some(guard) = grpc {
+        announcements.push(envoy::listen(
+            &mut listeners,
+            guard,
+            &service,
+            options.clone(),
+        )?);
+    }
     announcements.extend(proxy::listen(
         &mut listeners,
         &settings,
@@ -58,7 +76,12 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         gate.current().policy(),
     ));
 
-    reloader.start(listeners.runtime(), gate, fixed)?;
+    reloader.start(
+        listeners.runtime(),
+        gate,
+        fixed,
+        follower.reloading(service),
+    )?;
     announce::print(&announcements);
     Ok(listeners.run(Drain {
         delay: process.drain_delay,

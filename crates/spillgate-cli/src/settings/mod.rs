@@ -18,6 +18,7 @@ use spillgate::policy::{HeaderStyle, Network, Policy, PolicyFile};
 use spillgate::{Algorithm, Limit, Rate, Refill, parse_duration};
 
 use crate::api::Token;
+use crate::envoy::EnvoySettings;
 use crate::proxy::ProxySettings;
 pub use sources::{Flags, Loaded};
 pub use store::StoreSettings;
@@ -33,6 +34,9 @@ pub struct Settings {
 
     #[command(flatten, next_help_heading = "Decision API and forward-auth")]
     pub api: ApiSettings,
+
+    #[command(flatten, next_help_heading = "Envoy")]
+    pub envoy: EnvoySettings,
 
     #[command(flatten, next_help_heading = "Store")]
     pub store: StoreSettings,
@@ -146,12 +150,16 @@ pub struct ProcessSettings {
 
 impl PolicySettings {
     /// The rules of `file`, whose settings have been taken, with these settings applied.
-    fn build(&self, mut file: PolicyFile) -> anyhow::Result<Policy> {
+    fn build(&self, mut file: PolicyFile, envoy: &EnvoySettings) -> anyhow::Result<Policy> {
+        let has_other_limits = !envoy.envoy_config.is_empty();
+        if has_other_limits {
+            file.allow_no_rules();
+        }
         match self.default_rule.limit()? {
             Some(limit) => file.add_default_rule(limit, self.default_rule.max_delay),
             None => ensure!(
-                self.config.is_some(),
-                "nothing to enforce: give --limit 100/min or --config FILE"
+                self.config.is_some() || has_other_limits,
+                "nothing to enforce: give --limit 100/min, --config FILE or --envoy-config PATH"
             ),
         }
         let proxies = self.trusted_proxies.iter().copied();

@@ -245,7 +245,7 @@ impl<'a> Request<'a, AsyncLimiter> {
         }
     }
 
-    async fn apply(self, op: Op) -> Result<Decision, Error> {
+    pub(crate) async fn apply(self, op: Op) -> Result<Decision, Error> {
         // Boxed, so that a call on the memory store does not carry a large future.
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {

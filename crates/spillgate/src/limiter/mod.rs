@@ -9,3 +9,5 @@ mod wait;
 pub use asynchronous::AsyncLimiter;
 pub use in_process::Limiter;
 pub use request::Request;
+#[cfg(feature = "policy")]
+pub(crate) use set::MAX_REQUESTS;

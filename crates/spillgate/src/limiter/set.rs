@@ -7,7 +7,7 @@ use crate::decision::DecisionList;
 use crate::store::memory::{self, Item};
 use crate::{Decisions, Error, MemoryStore};
 
-const MAX_REQUESTS: usize = 64;
+pub(crate) const MAX_REQUESTS: usize = 64;
 
 /// Requests with one member for each distinct limit and key: two requests on the same state must
 /// fit together, not each by itself.

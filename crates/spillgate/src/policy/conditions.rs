@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use http::HeaderName;
 
+use super::descriptors::DescriptorConditions;
 use super::path::Pattern;
 use super::words::list;
 use crate::Error;
@@ -20,12 +21,15 @@ pub(super) struct Conditions {
     pub(super) hosts: Vec<Host>,
     pub(super) paths: Vec<Pattern>,
     /// Every one must hold.
-    pub(super) headers: Vec<(HeaderName, HeaderTest)>,
+    pub(super) headers: Vec<(HeaderName, ValueTest)>,
     pub(super) networks: NetworkSet,
+    /// With this the rule is for Envoy's descriptors, and has none of the other kinds.
+    pub(super) descriptor: Option<DescriptorConditions>,
 }
 
+/// What a header or a descriptor's entry must be.
 #[derive(Clone, Debug)]
-pub(super) enum HeaderTest {
+pub(super) enum ValueTest {
     Present,
     Absent,
     OneOf(Vec<String>),
@@ -46,6 +50,7 @@ impl Conditions {
             && self.paths.is_empty()
             && self.headers.is_empty()
             && self.networks.list().is_empty()
+            && self.descriptor.is_none()
     }
 
     /// Tests everything but the host and the path, which the index settles.
@@ -53,16 +58,7 @@ impl Conditions {
     pub(super) fn admit_rest(&self, request: &HttpRequest<'_>, client: Option<IpAddr>) -> bool {
         let is_method = |method: &String| method_covers(method, request.method);
         any_or_none(&self.methods, is_method)
-            && self.headers.iter().all(|(name, test)| {
-                let mut lines = request.header(name);
-                match test {
-                    HeaderTest::Present => lines.any(|line| !line.is_empty()),
-                    HeaderTest::Absent => lines.all(<[u8]>::is_empty),
-                    HeaderTest::OneOf(values) => {
-                        lines.any(|line| values.iter().any(|value| value.as_bytes() == line))
-                    }
-                }
-            })
+            && (self.headers.iter()).all(|(name, test)| test.admits(request.header(name)))
             && (self.networks.list().is_empty()
                 || client.is_some_and(|client| self.networks.contains(client)))
     }
@@ -100,7 +96,30 @@ fn method_covers(rule: &str, sent: &[u8]) -> bool {
         || (rule == "GET" && sent.eq_ignore_ascii_case(b"HEAD"))
 }
 
-impl HeaderTest {
+impl ValueTest {
+    #[inline]
+    pub(super) fn admits<'a>(&self, mut sent: impl Iterator<Item = &'a [u8]>) -> bool {
+        match self {
+            Self::Present => sent.any(|sent| !sent.is_empty()),
+            Self::Absent => sent.all(<[u8]>::is_empty),
+            Self::OneOf(values) => sent.any(|sent| values.iter().any(|it| it.as_bytes() == sent)),
+        }
+    }
+
+    /// The values are left out: these words go to logs, and a value may be a secret.
+    pub(super) fn describe(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        kind: &str,
+        name: &str,
+    ) -> fmt::Result {
+        match self {
+            Self::Present => write!(f, " with {kind} {name}"),
+            Self::Absent => write!(f, " without {kind} {name}"),
+            Self::OneOf(_) => write!(f, " with a listed value of {kind} {name}"),
+        }
+    }
+
     fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::OneOf(ours), Self::OneOf(theirs)) => ours.iter().any(|v| theirs.contains(v)),
@@ -158,6 +177,9 @@ impl fmt::Display for Host {
 
 impl fmt::Display for Conditions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(descriptor) = &self.descriptor {
+            return descriptor.fmt(f);
+        }
         if self.is_empty() {
             return f.write_str("every request");
         }
@@ -174,11 +196,6 @@ impl fmt::Display for Conditions {
         if !self.networks.list().is_empty() {
             write!(f, " from {}", list(self.networks.list(), " or "))?;
         }
-        // The values are left out: these words go to logs, and a value may be a secret.
-        self.headers.iter().try_for_each(|(name, test)| match test {
-            HeaderTest::Present => write!(f, " with header {name}"),
-            HeaderTest::Absent => write!(f, " without header {name}"),
-            HeaderTest::OneOf(_) => write!(f, " with a listed value of header {name}"),
-        })
+        (self.headers.iter()).try_for_each(|(name, test)| test.describe(f, "header", name.as_str()))
     }
 }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use http::HeaderName;
 use smallvec::SmallVec;
 
-use super::conditions::{Conditions, HeaderTest, Host};
+use super::conditions::{Conditions, Host, ValueTest};
 use super::path::{Readings, Segment, segments};
 use crate::http::HttpRequest;
 use crate::http::network::NetworkMap;
@@ -58,6 +58,9 @@ impl Index {
     pub(super) fn new<'a>(rules: impl IntoIterator<Item = &'a Conditions>) -> Self {
         let mut index = Self::default();
         for (rule, conditions) in (0..).zip(rules) {
+            if conditions.descriptor.is_some() {
+                continue;
+            }
             if conditions.hosts.is_empty() {
                 index.any_host.insert(rule, conditions);
             }
@@ -158,7 +161,7 @@ impl Bucket {
             .headers
             .iter()
             .find_map(|(name, test)| match test {
-                HeaderTest::OneOf(values) if values.len() <= Self::MOST_VALUES => {
+                ValueTest::OneOf(values) if values.len() <= Self::MOST_VALUES => {
                     Some((name, values))
                 }
                 _ => None,

@@ -26,6 +26,8 @@ pub(super) enum KeySource {
     Cookie(String),
     Query(String),
     Path(String),
+    /// An entry of a descriptor from Envoy.
+    Descriptor(String),
 }
 
 impl KeySource {
@@ -135,11 +137,12 @@ impl FromStr for KeySource {
             ("cookie", false) => Ok(Self::Cookie(name.to_owned())),
             ("query", false) => Ok(Self::Query(name.to_owned())),
             ("path" | "param", false) => Ok(Self::Path(name.to_owned())),
+            ("descriptor", false) => Ok(Self::Descriptor(name.to_owned())),
             (kind, _) => {
-                let help = match closest(kind, ["header", "cookie", "query", "path"]) {
+                let help = match closest(kind, ["header", "cookie", "query", "path", "descriptor"]) {
                     Some(kind) if name.is_empty() => format!("write \"{kind}:NAME\""),
                     Some(kind) => format!("did you mean \"{kind}:{name}\"?"),
-                    None => "expected ip, global, header:NAME, cookie:NAME, query:NAME, path:NAME or a list of these".to_owned(),
+                    None => "expected ip, global, header:NAME, cookie:NAME, query:NAME, path:NAME, descriptor:NAME or a list of these".to_owned(),
                 };
                 let text = quoted(text);
                 Err(Error::invalid(format!("{text} is not a key: {help}")))
@@ -156,6 +159,7 @@ impl fmt::Display for KeySource {
             Self::Cookie(name) => write!(f, "cookie {name}"),
             Self::Query(name) => write!(f, "query parameter {name}"),
             Self::Path(name) => write!(f, "path parameter {name}"),
+            Self::Descriptor(name) => write!(f, "entry {name}"),
         }
     }
 }

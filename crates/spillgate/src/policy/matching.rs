@@ -227,6 +227,7 @@ impl<'a> Reader<'_, 'a> {
             (KeySource::Cookie(name), _) => key::from_cookie(self.request, name),
             (KeySource::Query(name), _) => key::from_query(self.request, name),
             (KeySource::Path(name), _) => self.path_parameter(rule, name),
+            (KeySource::Descriptor(_), _) => Err(Refusal::MissingKey),
         }
     }
 

@@ -29,7 +29,9 @@
 
 mod bound;
 mod calls;
+mod claims;
 mod conditions;
+mod descriptors;
 mod enforcer;
 mod explain;
 mod file;
@@ -55,6 +57,8 @@ use foldhash::HashMap;
 
 pub use self::bound::Counts;
 pub use self::calls::Call;
+pub use self::claims::{Claim, Claims, Hits};
+pub use self::descriptors::DescriptorEntry;
 pub use self::enforcer::{Enforcer, Mode};
 pub use self::explain::Explanation;
 pub use self::file::PolicyFile;
@@ -78,6 +82,8 @@ pub struct Policy {
     settings: Settings,
     position_by_name: HashMap<String, usize>,
     index: Index,
+    /// The rules that match Envoy's descriptors, which `index` leaves out.
+    positions_by_domain: HashMap<String, Vec<usize>>,
     /// What the rules that can reject read from a request.
     enforced_needs: Needs,
     enforces_by_network: bool,
@@ -123,7 +129,15 @@ impl Policy {
         }
         let enforced = || rules.iter().filter(|rule| !rule.is_shadow);
         let names = rules.iter().map(|rule| rule.name.clone());
+        let mut positions_by_domain = HashMap::<_, Vec<_>>::default();
+        for (position, rule) in rules.iter().enumerate() {
+            for domain in rule.conditions.descriptor.iter().flat_map(|it| &it.domains) {
+                let positions = positions_by_domain.entry(domain.clone());
+                positions.or_default().push(position);
+            }
+        }
         Self {
+            positions_by_domain,
             position_by_name: names.zip(0..).collect(),
             index: Index::new(rules.iter().map(|rule| &rule.conditions)),
             enforced_needs: Needs::of(enforced()),

@@ -85,6 +85,9 @@ impl Needs {
         let mut needs = Self::default();
         for rule in rules {
             let conditions = &rule.conditions;
+            if conditions.descriptor.is_some() {
+                continue;
+            }
             needs.address |= !conditions.networks.list().is_empty();
             needs.address |= !rule.exempt_networks.list().is_empty();
             needs.method |= !conditions.methods.is_empty();
@@ -100,6 +103,7 @@ impl Needs {
                     KeySource::Cookie(_) => needs.headers.push(COOKIE),
                     KeySource::Query(_) => needs.query = true,
                     KeySource::Path(_) => needs.path = true,
+                    KeySource::Descriptor(_) => {}
                 }
             }
         }

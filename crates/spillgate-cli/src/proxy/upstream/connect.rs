@@ -21,8 +21,9 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::target::{Scheme, Target};
+use crate::proxy::ProxySettings;
 use crate::proxy::headers::value_of;
-use crate::proxy::{ProxySettings, tls};
+use crate::tls;
 
 /// Finds an upstream that has vanished, and keeps address translators from forgetting a quiet one.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));

@@ -3,12 +3,22 @@
 use http::HeaderName;
 
 use super::node::{Node, Parsed, Value};
-use crate::policy::conditions::{Conditions, HeaderTest};
+use crate::policy::conditions::{Conditions, ValueTest};
+use crate::policy::descriptors::DescriptorConditions;
 use crate::policy::key::header_name;
 use crate::policy::path::Pattern;
 use crate::policy::words::{closest, quoted};
 
-pub(super) const FIELDS: [&str; 6] = ["method", "host", "path", "path_prefix", "header", "network"];
+pub(super) const FIELDS: [&str; 8] = [
+    "method",
+    "host",
+    "path",
+    "path_prefix",
+    "header",
+    "network",
+    "domain",
+    "descriptor",
+];
 
 pub(super) fn read(table: &Node) -> Parsed<Conditions> {
     table.expect_fields(&FIELDS, |name| match name {
@@ -31,7 +41,29 @@ pub(super) fn read(table: &Node) -> Parsed<Conditions> {
         paths,
         headers: headers.unwrap_or_default(),
         networks: table.parse_all("network")?,
+        descriptor: descriptor(table)?,
     })
+}
+
+fn descriptor(table: &Node) -> Parsed<Option<DescriptorConditions>> {
+    if table.get("domain").is_none() {
+        return match table.get("descriptor") {
+            Some(node) => Err(node.fault("it needs a `domain` beside it")),
+            None => Ok(None),
+        };
+    }
+    let is_of_http = |field: &&Node| !matches!(&*field.name, "domain" | "descriptor");
+    if let Some(field) = table.fields()?.iter().find(is_of_http) {
+        return Err(field.fault("a rule with a `domain` sees Envoy's descriptors, not the request"));
+    }
+    let entry = |node: &Node| Ok((node.name.clone(), value_test(node)?));
+    let entries = table.read("descriptor", |node| {
+        node.fields()?.iter().map(entry).collect()
+    })?;
+    Ok(Some(DescriptorConditions {
+        domains: table.parse_all("domain")?,
+        entries: entries.unwrap_or_default(),
+    }))
 }
 
 fn method(node: &Node) -> Parsed<String> {
@@ -55,16 +87,19 @@ fn method(node: &Node) -> Parsed<String> {
     }
 }
 
-fn header(node: &Node) -> Parsed<(HeaderName, HeaderTest)> {
+fn header(node: &Node) -> Parsed<(HeaderName, ValueTest)> {
     let name = header_name(&node.name).map_err(|cause| node.fault_here(cause.to_string()))?;
-    let test = match node.value {
-        Value::Boolean(true) => HeaderTest::Present,
-        Value::Boolean(false) => HeaderTest::Absent,
+    Ok((name, value_test(node)?))
+}
+
+fn value_test(node: &Node) -> Parsed<ValueTest> {
+    Ok(match node.value {
+        Value::Boolean(true) => ValueTest::Present,
+        Value::Boolean(false) => ValueTest::Absent,
         _ => {
             let values = node.some_items()?.iter();
             let values = values.map(|value| value.text().map(str::to_owned));
-            HeaderTest::OneOf(values.collect::<Parsed<_>>()?)
+            ValueTest::OneOf(values.collect::<Parsed<_>>()?)
         }
-    };
-    Ok((name, test))
+    })
 }

@@ -46,6 +46,7 @@ pub struct PolicyFile {
     root: Node,
     asked_for: Vec<&'static str>,
     default_rule: Option<Rule>,
+    may_lack_rules: bool,
 }
 
 impl PolicyFile {
@@ -140,6 +141,12 @@ impl PolicyFile {
         self.default_rule = Some(Rule::single(limit, max_delay));
     }
 
+    /// Accepts a file of settings alone, or no file, for a program that has limits from elsewhere.
+    /// A file with nothing in it is still a mistake.
+    pub fn allow_no_rules(&mut self) {
+        self.may_lack_rules = self.name.is_empty() || !self.text.trim().is_empty();
+    }
+
     /// The policy that the file describes.
     ///
     /// # Errors
@@ -150,7 +157,7 @@ impl PolicyFile {
         let default_rule = self.default_rule.take();
         let read = || Ok((self.settings()?, self.rules(default_rule)?));
         let (settings, rules) = read().map_err(|fault| self.error(fault))?;
-        if rules.is_empty() {
+        if rules.is_empty() && !self.may_lack_rules {
             let name = if self.name.is_empty() {
                 "the policy"
             } else {

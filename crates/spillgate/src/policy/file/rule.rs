@@ -8,7 +8,7 @@ use crate::http::Network;
 use crate::policy::key::{KeySource, header_name};
 use crate::policy::rule::{Cost, Rule, Tier};
 use crate::policy::words::{quoted, suggest};
-use crate::{Limit, parse_duration};
+use crate::{Algorithm, Limit, parse_duration};
 
 pub(super) const FIELDS: [&str; 17] = [
     "name",
@@ -67,7 +67,43 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
     }
     read_plans(table, &mut rule)?;
     read_overrides(table, &mut rule)?;
+    if rule.conditions.descriptor.is_some() {
+        suits_envoy(table, &rule)?;
+    }
     Ok(rule)
+}
+
+/// Refuses what a rule with a `domain` could not do.
+fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
+    const HOLDS_NOTHING: &str =
+        "Envoy holds no request, so a rule with a `domain` cannot delay one";
+    const NO_HEADERS: &str = "a rule with a `domain` sees no headers";
+    let is_leaky = |limit: &Limit| limit.algorithm() == Algorithm::LeakyBucket;
+    if rule.tiers.iter().flatten().any(is_leaky) {
+        return Err(table.get("algorithm").unwrap_or(table).fault_here(format!(
+            "{HOLDS_NOTHING}: use token-bucket, which admits the same requests as leaky-bucket"
+        )));
+    }
+    if table.get("key").is_none() {
+        return Err(table.fault_here(
+            "a rule with a `domain` needs a `key`: \"descriptor:NAME\", \"ip\" or \"global\"",
+        ));
+    }
+    for (field, is_unsuited, cause) in [
+        ("max_delay", !rule.max_delay().is_zero(), HOLDS_NOTHING),
+        ("cost", rule.cost.header.is_some(), NO_HEADERS),
+        ("plan", true, NO_HEADERS),
+        (
+            "missing_key",
+            true,
+            "a descriptor without the key does not meet the rule",
+        ),
+    ] {
+        if let Some(node) = table.get(field).filter(|_| is_unsuited) {
+            return Err(node.fault(cause));
+        }
+    }
+    Ok(())
 }
 
 /// Names go into headers, metrics and stores, so they keep to characters that are safe in all.
@@ -98,7 +134,17 @@ fn key(node: &Node, rule: &Rule) -> Parsed<Vec<KeySource>> {
                 )));
             }
         }
-        sources.push(source);
+        match (&source, rule.conditions.descriptor.is_some()) {
+            (KeySource::Descriptor(_), false) => {
+                return Err(item.fault("it needs a `match` with a `domain`"));
+            }
+            (KeySource::Descriptor(_) | KeySource::Ip, _) | (_, false) => sources.push(source),
+            (_, true) => {
+                return Err(item.fault(
+                    "a rule with a `domain` takes \"descriptor:NAME\", \"ip\" or \"global\"",
+                ));
+            }
+        }
     }
     Ok(sources)
 }

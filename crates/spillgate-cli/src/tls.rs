@@ -1,15 +1,15 @@
-//! Certificates: ours, kept current, and those that vouch for the upstream.
+//! Certificates: ours, kept current, and those that vouch for an upstream or a client.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
@@ -20,8 +20,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Where our certificate chain and its key are.
 pub struct IdentityFiles {
-    pub chain: PathBuf,
-    pub key: PathBuf,
+    chain: PathBuf,
+    key: PathBuf,
+    /// The two flags that named them.
+    flags: [&'static str; 2],
 }
 
 #[derive(Debug)]
@@ -34,15 +36,27 @@ impl ResolvesServerCert for Identity {
     }
 }
 
-/// Accepts clients with the certificate in `files`, whatever it is at the time.
-pub fn acceptor(files: IdentityFiles) -> anyhow::Result<TlsAcceptor> {
+/// Accepts clients with the certificate in `files`, whatever it is at the time. With
+/// `client_authorities`, only clients that those vouch for.
+pub fn acceptor(
+    files: IdentityFiles,
+    protocols: &[&[u8]],
+    client_authorities: Option<&Path>,
+) -> anyhow::Result<TlsAcceptor> {
+    let verifier = match client_authorities {
+        Some(path) => {
+            let roots = roots_in(path, "--grpc-client-ca")?.into();
+            WebPkiClientVerifier::builder_with_provider(roots, provider()).build()?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
     let seen = files.contents();
     let identity = Arc::new(Identity(RwLock::new(files.load()?)));
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
+        .with_client_cert_verifier(verifier)
         .with_cert_resolver(identity.clone());
-    config.alpn_protocols = vec![HTTP_2.into(), HTTP_1.into(), b"http/1.0".into()];
+    config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     // Unlike the default cache, tickets let any number of clients resume.
     config.ticketer = rustls::crypto::ring::Ticketer::new()?;
     thread::Builder::new()
@@ -55,10 +69,7 @@ pub fn acceptor(files: IdentityFiles) -> anyhow::Result<TlsAcceptor> {
 pub fn client_config(authorities: Option<&Path>) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if let Some(path) = authorities {
-        let context = || format!("--upstream-ca {}", path.display());
-        for certificate in certificates(path).with_context(context)? {
-            roots.add(certificate).with_context(context)?;
-        }
+        roots = roots_in(path, "--upstream-ca")?;
     } else {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         ensure!(
@@ -72,6 +83,15 @@ pub fn client_config(authorities: Option<&Path>) -> anyhow::Result<ClientConfig>
         .with_no_client_auth())
 }
 
+fn roots_in(path: &Path, flag: &str) -> anyhow::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    let context = || format!("{flag} {}", path.display());
+    for certificate in certificates(path).with_context(context)? {
+        roots.add(certificate).with_context(context)?;
+    }
+    Ok(roots)
+}
+
 #[allow(
     deprecated,
     reason = "ring has no post-quantum key exchange, but is far lighter to build"
@@ -83,14 +103,31 @@ fn provider() -> Arc<CryptoProvider> {
 type Contents = [Option<Vec<u8>>; 2];
 
 impl IdentityFiles {
+    /// From two `flags`, which must be given together or not at all.
+    pub fn new(
+        chain: &Option<PathBuf>,
+        key: &Option<PathBuf>,
+        flags: [&'static str; 2],
+    ) -> anyhow::Result<Option<Self>> {
+        match (chain.clone(), key.clone()) {
+            (Some(chain), Some(key)) => Ok(Some(Self { chain, key, flags })),
+            (None, None) => Ok(None),
+            _ => bail!(
+                "{} go together; they may name the same file",
+                flags.join(" and ")
+            ),
+        }
+    }
+
     fn contents(&self) -> Contents {
         [&self.chain, &self.key].map(|path| fs::read(path).ok())
     }
 
     fn load(&self) -> anyhow::Result<Arc<CertifiedKey>> {
         let (chain_name, key_name) = (self.chain.display(), self.key.display());
-        let chain = certificates(&self.chain).context(format!("--tls-cert {chain_name}"))?;
-        let key = private_key(&self.key).context(format!("--tls-key {key_name}"))?;
+        let [chain_flag, key_flag] = self.flags;
+        let chain = certificates(&self.chain).context(format!("{chain_flag} {chain_name}"))?;
+        let key = private_key(&self.key).context(format!("{key_flag} {key_name}"))?;
         let identity = CertifiedKey::from_der(chain, key, &provider());
         identity.map(Arc::new).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => {

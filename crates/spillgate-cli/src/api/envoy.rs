@@ -1,0 +1,35 @@
+//! The two paths that envoyproxy/ratelimit has on its HTTP port.
+
+use http::{Method, StatusCode};
+
+use super::{Api, Request, Response, answer, only};
+use crate::envoy::MAX_MESSAGE_BYTES;
+use crate::problem::Problem;
+
+impl Api {
+    /// `POST /json`.
+    pub(super) async fn envoy_call(&self, request: &mut Request) -> Result<Response, Problem> {
+        if request.method() != Method::POST {
+            return Ok(only("POST"));
+        }
+        self.access.admit_caller(request.headers())?;
+        let body = self
+            .bodies
+            .read(request.body_mut(), MAX_MESSAGE_BYTES)
+            .await?;
+        let (status, body) = self.envoy.decide_json(&body).await?;
+        let mut response = answer::json(std::mem::take(request.headers_mut()), body);
+        *response.status_mut() = status;
+        Ok(response)
+    }
+
+    /// `/healthcheck`, which upstream answers for any method.
+    pub(super) fn envoy_health(&self) -> Response {
+        if self.envoy.is_serving() {
+            return Response::new("OK".into());
+        }
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        response
+    }
+}

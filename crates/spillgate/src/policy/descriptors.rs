@@ -1,0 +1,118 @@
+//! Rules that match a domain and the descriptors that Envoy sends, instead of an HTTP request.
+
+use std::fmt;
+
+use super::conditions::ValueTest;
+use super::key::{KeySource, KeyText};
+use super::rule::Tier;
+use super::words::list;
+use super::{Claim, Claims, Enforcer, Hits, Policy, Rule};
+
+/// The entry that Envoy's `remote_address` action writes, and so the one that the key `ip` reads.
+const REMOTE_ADDRESS: &str = "remote_address";
+
+/// One key and value of a descriptor.
+pub trait DescriptorEntry {
+    /// The key, such as `remote_address`.
+    fn key(&self) -> &[u8];
+    /// The value. It comes from a client, and need not be UTF-8.
+    fn value(&self) -> &[u8];
+}
+
+/// A `match` with a `domain`.
+#[derive(Clone, Debug)]
+pub(super) struct DescriptorConditions {
+    pub(super) domains: Vec<String>,
+    /// Every one must hold. The descriptor may have other entries too, in any order.
+    pub(super) entries: Vec<(String, ValueTest)>,
+}
+
+fn value_of<'a>(entries: &'a [impl DescriptorEntry], key: &str) -> Option<&'a [u8]> {
+    let entry = entries.iter().find(|entry| entry.key() == key.as_bytes());
+    entry.map(DescriptorEntry::value)
+}
+
+impl Policy {
+    /// The domains of Envoy's rate limit service that rules match, in no order.
+    pub fn domains(&self) -> impl Iterator<Item = &str> {
+        self.positions_by_domain.keys().map(String::as_str)
+    }
+
+    /// Whether any rule matches `domain`.
+    pub fn has_domain(&self, domain: &str) -> bool {
+        self.positions_by_domain.contains_key(domain)
+    }
+
+    /// The rule's key, if the descriptor meets the rule and has every part of its key.
+    fn descriptor_key<'a>(
+        &self,
+        rule: &Rule,
+        entries: &'a [impl DescriptorEntry],
+    ) -> Option<KeyText<'a>> {
+        let holds =
+            |(key, test): &(String, ValueTest)| test.admits(value_of(entries, key).into_iter());
+        let conditions = rule.conditions.descriptor.as_ref()?;
+        if !conditions.entries.iter().all(holds) {
+            return None;
+        }
+        let mut key = KeyText::default();
+        for source in &rule.key {
+            let value = match source {
+                KeySource::Descriptor(name) => value_of(entries, name)?,
+                _ => value_of(entries, REMOTE_ADDRESS)?,
+            };
+            key.parts.push(match str::from_utf8(value) {
+                Ok(text) => source.respell(text, self.ipv6_prefix()),
+                Err(_) => value.into(),
+            });
+        }
+        Some(key)
+    }
+}
+
+impl Enforcer {
+    /// Adds the claims of the rules that meet a descriptor, the one at `position` in its call.
+    ///
+    /// A rule counts a key once in a call, however many descriptors lead to it.
+    pub fn claim<'e>(
+        &'e self,
+        domain: &str,
+        position: usize,
+        entries: &[impl DescriptorEntry],
+        hits: Hits,
+        claims: &mut Claims<'e>,
+    ) {
+        let policy = &self.policy;
+        let Some(positions) = policy.positions_by_domain.get(domain) else {
+            return;
+        };
+        let client = value_of(entries, REMOTE_ADDRESS)
+            .and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        for &index in positions {
+            let (rule, bound) = (&policy.rules[index], &self.rules[index]);
+            if let Some(key) = policy.descriptor_key(rule, entries)
+                && !client.is_some_and(|client| policy.exempts(rule, client))
+                && let Tier::Limited(tier) = rule.tier_for(&key, None)
+            {
+                let hits = match hits {
+                    Hits::Asked(units) => Hits::Asked(units.saturating_mul(rule.cost.fixed)),
+                    measured => measured,
+                };
+                for limit in &bound.tiers[tier].limits {
+                    let mut claim = Claim::new(position, &limit.limiter, &key, hits);
+                    claim.rule = Some((rule, &bound.tallies));
+                    if !claims.0.iter().any(|earlier| claim.repeats(earlier)) {
+                        claims.push(claim.shadow(rule.is_shadow));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Display for DescriptorConditions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "descriptors in domain {}", list(&self.domains, " or "))?;
+        (self.entries.iter()).try_for_each(|(key, test)| test.describe(f, "entry", key))
+    }
+}
