@@ -49,9 +49,7 @@ impl<'a> AccessLog<'a> {
             _ => self.last_time.insert((*time, values::time(time)?)).1,
         };
         match head.strip_suffix(b" - - ") {
-            Some(client) if memchr2(b' ', b':', client).is_none() => {
-                entry.set(Field::Client, client)
-            }
+            Some(client) if is_bare_name(client) => entry.set(Field::Client, client),
             _ => read_head(head, entry)?,
         }
         if to_end {
@@ -122,6 +120,14 @@ impl<'a> AccessLog<'a> {
     }
 }
 
+/// An IPv4 address or a host name, with nothing to take off it.
+#[inline]
+fn is_bare_name(text: &[u8]) -> bool {
+    (text.iter()).fold(true, |is_bare, &byte| {
+        is_bare & byte.is_ascii_graphic() & (byte != b':')
+    })
+}
+
 fn is_alb(line: &[u8]) -> bool {
     let kinds = ["http ", "https ", "h2 ", "grpcs ", "ws ", "wss "];
     let rest = kinds
@@ -137,6 +143,9 @@ fn read_head(head: &[u8], entry: &mut Entry) -> Result<(), Cause> {
         Some(ident) => &head[..ident],
         None => (head.trim_ascii().rsplitn(3, |&b| b == b' ').nth(2)).ok_or(UNKNOWN)?,
     };
+    if !names.iter().all(|byte| matches!(byte, b' '..=b'~')) {
+        return Err("the client is neither an address nor a host name".into());
+    }
     let mut names = (names.split(|b| b" ,\"".contains(b))).filter(|name| !name.is_empty());
     entry.set(
         Field::Client,

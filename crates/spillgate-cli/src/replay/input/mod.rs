@@ -133,7 +133,10 @@ impl<'a> Reader<'a> {
     pub fn finish(self) -> anyhow::Result<Traffic> {
         let timeline = Timeline::new(self.runs);
         let timeline = timeline.with_context(|| {
-            format!("no request found in {}\n{EXPECTED}", self.files.join(", "))
+            format!(
+                "no request found in {}: it is empty, or has only a header\n{EXPECTED}",
+                self.files.join(", ")
+            )
         })?;
         for (field, flag, name) in self.wanted.named() {
             ensure!(
@@ -301,6 +304,9 @@ impl<'a> Worker<'a> {
         match line.trim_ascii() {
             _ if line.len() > MAX_LINE => return Err(OVERLONG),
             b"" | b"[" | b"]" => return Ok(Line::Filler),
+            [b'[', b'{', ..] | [b'[', b' ', b'{', ..] => {
+                return Err("a JSON array, not one object".into());
+            }
             line @ [b'{', ..] => self.json.read(line, &mut self.entry)?,
             line => self.access.read(line, number, &mut self.entry)?,
         }

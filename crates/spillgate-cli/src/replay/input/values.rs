@@ -22,6 +22,9 @@ const END_OF_TIME: u64 = 7_258_118_400_000_000;
 pub fn time(text: &[u8]) -> Result<u64, Cause> {
     let micros = match text {
         [_, _, _, _, b'-', ..] => iso_8601(text),
+        [_, _, _, _, b'/', _, _, b'/', ..] => {
+            iso_8601(&[&text[..4], b"-", &text[5..7], b"-", &text[8..]].concat())
+        }
         [_, _, b'/', month, ..] if month.is_ascii_alphabetic() => common_time(text).ok_or(USAGE),
         _ if text.contains(&b'/') => {
             Err("may have its day or its month first; write it as 2025-01-31T12:00:59Z")
@@ -77,40 +80,77 @@ fn iso_8601(text: &[u8]) -> Result<i64, &'static str> {
     Ok(instant.map_err(|_| USAGE)?.as_microsecond())
 }
 
-/// Read as decimal digits, since a double cannot hold today's time to the microsecond.
-fn epoch(text: &[u8]) -> Result<i64, &'static str> {
-    let (mantissa, exponent) = split_at_any(text, b"eE");
-    let (whole, fraction) = split_at_any(mantissa, b".,");
-    if whole.is_empty() || !whole.iter().chain(fraction).all(u8::is_ascii_digit) {
-        return Err(USAGE);
+/// A number such as `12`, `1.5`, `1,5` or `1.2e+03`. A double would not hold today's time to the
+/// microsecond.
+struct Decimal<'a> {
+    whole: &'a [u8],
+    fraction: &'a [u8],
+    exponent: Option<usize>,
+}
+
+impl<'a> Decimal<'a> {
+    fn parse(text: &'a [u8]) -> Option<Self> {
+        let (mantissa, exponent) = split_at_any(text, b"eE");
+        let (whole, fraction) = split_at_any(mantissa, b".,");
+        let exponent = match exponent {
+            [] if mantissa == text => None,
+            _ => Some(
+                digits(exponent.strip_prefix(b"+").unwrap_or(exponent))
+                    .filter(|&power| power < 100)? as usize,
+            ),
+        };
+        let is_number = !whole.is_empty() && whole.iter().chain(fraction).all(u8::is_ascii_digit);
+        is_number.then_some(Self {
+            whole,
+            fraction,
+            exponent,
+        })
     }
-    let shift = match exponent {
-        [] => 0,
-        _ => digits(exponent.strip_prefix(b"+").unwrap_or(exponent)).ok_or(USAGE)? as usize,
-    };
-    if shift > fraction.len() {
+
+    fn whole_digits(&self) -> usize {
+        self.whole.len() + self.exponent.unwrap_or(0)
+    }
+
+    /// The number that the first `count` digits make, which are at most 18.
+    fn leading(&self, count: usize) -> u64 {
+        let padded = (self.whole.iter().chain(self.fraction)).chain(std::iter::repeat(&b'0'));
+        padded.take(count).fold(0, push_digit)
+    }
+}
+
+fn epoch(text: &[u8]) -> Result<i64, &'static str> {
+    let number = Decimal::parse(text).ok_or(USAGE)?;
+    if number.exponent > Some(number.fraction.len()) {
         return Err("has been rounded; save it with all its digits");
     }
-    let micros_digits = match whole.len() + shift {
+    let micros_digits = match number.whole_digits() {
         seconds @ ..=10 => seconds + 6,
         // Milliseconds, microseconds and nanoseconds, which as seconds would be out of range.
         13 | 16 | 19 => 16,
         _ => return Err(USAGE),
     };
-    let padded = whole.iter().chain(fraction).chain(std::iter::repeat(&b'0'));
-    let push_digit = |number, digit: &u8| number * 10 + i64::from(digit - b'0');
-    Ok(padded.take(micros_digits).fold(0, push_digit))
+    Ok(number.leading(micros_digits) as i64)
 }
 
 pub fn cost(text: &[u8]) -> Result<u64, Cause> {
-    let (whole, fraction) = split_at_any(text, b".,");
-    // 5.0 is five, but 5.000 may be five thousand.
-    let is_whole = fraction.len() != 3 && fraction.iter().all(|&b| b == b'0');
-    let cost = digits(whole).filter(|&cost| is_whole && cost <= Limit::MAX_COUNT);
-    cost.ok_or_else(|| {
-        let text = excerpt(text, 40);
-        format!("the cost \"{text}\" is not a whole number up to 10^12, in digits alone").into()
-    })
+    let whole = |number: Decimal<'_>| {
+        // 5.0 is five, but 5.000 may be five thousand.
+        let is_ambiguous = number.exponent.is_none() && number.fraction.len() == 3;
+        let mut fraction = number.fraction.iter().skip(number.exponent.unwrap_or(0));
+        let is_whole = fraction.all(|&digit| digit == b'0') && !is_ambiguous;
+        (is_whole && number.whole_digits() <= 18).then(|| number.leading(number.whole_digits()))
+    };
+    let cost = Decimal::parse(text).and_then(whole);
+    cost.filter(|&cost| cost <= Limit::MAX_COUNT)
+        .ok_or_else(|| {
+            let text = excerpt(text, 40);
+            format!("the cost \"{text}\" is not a whole number up to 10^12, without separators")
+                .into()
+        })
+}
+
+fn push_digit(number: u64, digit: &u8) -> u64 {
+    number * 10 + u64::from(digit - b'0')
 }
 
 fn split_at_any<'a>(text: &'a [u8], marks: &[u8]) -> (&'a [u8], &'a [u8]) {
@@ -122,7 +162,6 @@ fn split_at_any<'a>(text: &'a [u8], marks: &[u8]) -> (&'a [u8], &'a [u8]) {
 
 #[inline]
 fn digits(text: &[u8]) -> Option<u64> {
-    let push_digit = |number, digit: &u8| number * 10 + u64::from(digit - b'0');
     let is_number = (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
     is_number.then(|| text.iter().fold(0, push_digit))
 }
@@ -147,6 +186,7 @@ mod tests {
             ("2025-01-31T13:30:59+01:30", 0),
             ("2025-01-31 07:00:59.5 -0500", 500_000),
             ("2025-01-31 12:00:59 UTC", 0),
+            ("2025/01/31 12:00:59", 0),
             ("31/Jan/2025:08:00:59 -0400", 0),
         ] {
             assert_eq!(
@@ -178,7 +218,13 @@ mod tests {
 
     #[test]
     fn a_cost_is_whole_and_unambiguous() {
-        for (text, wanted) in [("0", 0), ("12", 12), ("12.0", 12), ("12,00", 12)] {
+        for (text, wanted) in [
+            ("0", 0),
+            ("12", 12),
+            ("12.0", 12),
+            ("1.200E+03", 1200),
+            ("12,00", 12),
+        ] {
             assert_eq!(cost(text.as_bytes()), Ok(wanted));
         }
         for text in ["1.5", "-1", "1,000", "1.000", "1 000", "1000000000001", "x"] {
