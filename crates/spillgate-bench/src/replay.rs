@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::load::spillgate_binary;
 
-const LINES: u64 = 3_000_000;
+const LINES: u64 = 2_000_000;
 const ROUNDS: usize = 3;
 const COUNT_CLIENTS: &str = "{ n[$1]++ } END { for (c in n) k++; print k }";
 
@@ -21,6 +21,8 @@ const COUNT_CLIENTS: &str = "{ n[$1]++ } END { for (c in n) k++; print k }";
 struct Shape {
     clients: u32,
     lines_per_second: u64,
+    /// mawk's time goes with the length of the lines, so it does best without browsers.
+    has_browsers: bool,
 }
 
 /// A generated log, deleted when dropped.
@@ -42,14 +44,22 @@ pub fn speed(arguments: &[String]) -> Result<()> {
         "Seconds for {LINES} lines, best of {ROUNDS}; in brackets, as a multiple of mawk's time. \
          Replay uses every core, and mawk one.\n"
     );
-    println!("| Clients | Lines a second | mawk | sliding-counter | leaky-bucket | all five |");
-    println!("|--:|{}", "--:|".repeat(5));
-    for (clients, lines_per_second) in [(1_000, 20), (50_000, 600), (1_000_000, 5_000)] {
+    println!(
+        "| Clients | Lines a second | Bytes a line | mawk | sliding-counter | leaky-bucket | all five |"
+    );
+    println!("|--:|{}", "--:|".repeat(6));
+    for (clients, lines_per_second, has_browsers) in [
+        (1_000, 20, true),
+        (50_000, 600, true),
+        (50_000, 600, false),
+        (1_000_000, 5_000, true),
+    ] {
         let log = Log::generate(
             LINES,
             Shape {
                 clients,
                 lines_per_second,
+                has_browsers,
             },
         )?;
         let mut mawk = Command::new("mawk");
@@ -74,10 +84,11 @@ pub fn speed(arguments: &[String]) -> Result<()> {
                 );
             }
         }
+        let bytes = fs::metadata(&log.0)?.len() / LINES;
         let [mawk, rest @ ..] = best.map(|time| time.as_secs_f64());
         let cells = rest.map(|time| format!("{time:.2} ({:.2}x)", time / mawk));
         println!(
-            "| {clients} | {lines_per_second} | {mawk:.2} | {} |",
+            "| {clients} | {lines_per_second} | {bytes} | {mawk:.2} | {} |",
             cells.join(" | ")
         );
     }
@@ -93,6 +104,7 @@ fn scale(binary: &Path, millions: u64) -> Result<()> {
             Shape {
                 clients: 1_000_000,
                 lines_per_second: 600,
+                has_browsers: true,
             },
         )?;
         let inner = replay(binary, &log, &[]);
@@ -178,7 +190,11 @@ impl Log {
                 random.u32(..100_000),
                 random.u8(..),
                 random.u16(..),
-                AGENTS[rank as usize % AGENTS.len()],
+                AGENTS[if shape.has_browsers {
+                    rank as usize % AGENTS.len()
+                } else {
+                    2
+                }],
             )?;
         }
         // Or the kernel would be writing it out during the runs.

@@ -4,14 +4,21 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use anyhow::ensure;
 use indicatif::ProgressBar;
 use smallvec::SmallVec;
-use spillgate::policy::{Call, Enforcer, Gate, Mode, Outcome, Policy};
-use spillgate::{Decision, ManualClock, MemoryStore};
+use spillgate::Decision;
+use spillgate::policy::{Call, Enforcer, Gate, Mode, Outcome, Policy, Rule};
 use tracing::subscriber::{NoSubscriber, set_default};
 
+use super::stage::Stage;
 use super::traffic::{Charge, Event, Kinds, PART_SEPARATOR, Standing, Traffic};
+
+/// A policy to try.
+pub struct Candidate {
+    pub policy: Policy,
+    /// Whether it is a [`Policy::single`]: one limit on every request, with no exceptions.
+    pub is_one_limit: bool,
+}
 
 /// What became of one request.
 pub struct Ruling<'a> {
@@ -32,150 +39,114 @@ impl Ruling<'_> {
     }
 }
 
-/// A store on a manual clock, with room for all that the traffic can put in it.
-pub struct Stage {
-    clock: ManualClock,
-    now: u64,
-    pub store: MemoryStore,
-    empty_bytes: usize,
-    /// The most that the store has been seen to hold, beyond what it takes when empty.
-    pub peak_bytes: usize,
-}
-
-impl Stage {
-    /// A store evicts at its cap, and cuts short any one key's log at a quarter of it. Either would
-    /// change decisions, so the cap is far above what `charges` charges can take. It costs nothing
-    /// until it is used.
-    pub fn new(traffic: &Traffic, charges: u64) -> Self {
-        const BYTES_PER_CHARGE: u64 = 512;
-        let cap = charges.saturating_mul(BYTES_PER_CHARGE).max(1 << 30);
-        Self::capped(traffic.timeline.first, cap.try_into().unwrap_or(usize::MAX))
-    }
-
-    fn capped(now: u64, max_bytes: usize) -> Self {
-        let clock = ManualClock::at(Duration::from_micros(now));
-        let store = MemoryStore::builder()
-            .max_bytes(max_bytes)
-            .clock(&clock)
-            .build();
-        Self {
-            clock,
-            now,
-            empty_bytes: store.stats().bytes,
-            store,
-            peak_bytes: 0,
-        }
-    }
-
-    #[inline]
-    pub fn set_time(&mut self, time: u64) {
-        if std::mem::replace(&mut self.now, time) != time {
-            self.clock.set(Duration::from_micros(time));
-        }
-    }
-
-    /// Notes the store's size, and fails if it has forgotten usage that still counted.
-    pub fn inspect(&mut self) -> anyhow::Result<()> {
-        let stats = self.store.stats();
-        self.peak_bytes = self
-            .peak_bytes
-            .max(stats.bytes.saturating_sub(self.empty_bytes));
-        ensure!(
-            stats.evictions == 0,
-            "the limits' state outgrew the store, so the result would be wrong; replay less at a time"
-        );
-        Ok(())
-    }
-}
-
-/// Says when to [`Stage::inspect`]: some thousands of times in a replay, however long it is.
-pub struct Inspections {
-    every: u64,
-    left: u64,
-}
-
-impl Inspections {
-    pub fn over(requests: u64) -> Self {
-        Self {
-            every: (requests / 2048).max(1),
-            left: 1,
-        }
-    }
-
-    #[inline]
-    pub fn is_due(&mut self) -> bool {
-        self.left -= 1;
-        let is_due = self.left == 0;
-        if is_due {
-            self.left = self.every;
-        }
-        is_due
-    }
-}
-
 /// Shows `observe` each request's ruling in time order, and returns the most bytes of state held.
 pub fn replay(
     traffic: &Traffic,
-    policy: &Policy,
+    candidate: &Candidate,
     progress: &ProgressBar,
     mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<usize> {
+    let (policy, kinds) = (&candidate.policy, &traffic.kinds);
+    if candidate.is_one_limit {
+        return replay_limit(traffic, &policy.rules()[0], |_| true, progress, observe);
+    }
     // The enforcer's log lines are about live traffic.
     let _quiet = set_default(NoSubscriber::new());
-    let (kinds, requests) = (&traffic.kinds, traffic.timeline.count);
-    let most_limits = policy
-        .rules()
-        .iter()
-        .map(|rule| rule.limits().len())
-        .max()
-        .unwrap_or(1);
-    let mut stage = Stage::new(
-        traffic,
-        requests * (kinds.most_rules_met() * most_limits) as u64,
-    );
+    let most_limits = policy.rules().iter().map(|rule| rule.limits().len()).max();
+    let charges_each = kinds.most_rules_met() * most_limits.unwrap_or(1);
+    let mut stage = Stage::new(traffic, traffic.timeline.count * charges_each as u64);
     let gate = Gate::new(policy.clone(), stage.store.clone().into());
-    let enforcer = gate.current();
-    let mut inspections = Inspections::over(requests);
-    let (mut outcomes, mut fetched) = (Vec::new(), Vec::new());
+    let (enforcer, mut outcomes) = (gate.current(), Vec::new());
     traffic.timeline.for_each_batch(|events| {
+        progress.inc(events.len() as u64);
+        events.iter().try_for_each(|event| {
+            stage.set_time(event.time);
+            observe(&enforce(&enforcer, kinds, event, &mut outcomes)?)?;
+            stage.count()
+        })
+    })?;
+    stage.finish()
+}
+
+/// As [`replay`], for the rule of a [`Policy::single`] and the clients that `includes` picks.
+///
+/// The policy has told the clients apart already, and has nothing more to choose. So the rule's
+/// limiter is asked directly, by the client's number, which takes a fraction of the time.
+pub fn replay_limit(
+    traffic: &Traffic,
+    rule: &Rule,
+    includes: impl Fn(u32) -> bool,
+    progress: &ProgressBar,
+    mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
+) -> anyhow::Result<usize> {
+    let mut stage = Stage::new(traffic, traffic.timeline.count);
+    let limiter = stage.store.limiter(rule.name(), rule.limits()[0]);
+    let (max_delay, mut fetched) = (rule.max_delay(), Vec::new());
+    traffic.timeline.for_each_batch(|events| {
+        progress.inc(events.len() as u64);
         // With many clients these lookups miss the cache. Made together, they wait for it together.
         fetched.clear();
-        fetched.extend(events.iter().map(|event| {
-            let charges = kinds.charges(event.kind);
-            let key = match charges {
-                [only] if only.standing == Standing::Counted && !only.has_parts => {
-                    Some(kinds.key(only.rule as usize, only.client))
-                }
-                _ => None,
-            };
-            (charges, key)
-        }));
-        for (event, &(charges, sole_key)) in events.iter().zip(&fetched) {
+        fetched.extend(
+            events
+                .iter()
+                .map(|event| traffic.kinds.charges(event.kind)[0]),
+        );
+        for (event, charge) in events
+            .iter()
+            .zip(&fetched)
+            .filter(|(_, charge)| includes(charge.client))
+        {
             stage.set_time(event.time);
-            outcomes.clear();
-            let (is_allowed, decision) = match &sole_key {
-                Some(key) => {
-                    let call = call(policy, kinds, event, &charges[0], std::slice::from_ref(key));
-                    decide(&enforcer, &[call], &mut outcomes)?
-                }
-                None => decide_several(&enforcer, kinds, event, &mut outcomes)?,
-            };
+            let request = limiter
+                .request(charge.client)
+                .cost(event.cost_under(charge));
+            let decision = request.max_delay(max_delay).check();
+            let is_allowed = decision.is_allowed();
             observe(&Ruling {
                 event,
-                charges,
-                outcomes: &outcomes,
+                charges: std::slice::from_ref(charge),
+                outcomes: if is_allowed {
+                    &[Outcome::Allowed]
+                } else {
+                    &[Outcome::Rejected]
+                },
                 is_allowed,
-                decision,
+                decision: Some(decision),
             })?;
-            if inspections.is_due() {
-                stage.inspect()?;
-            }
+            stage.count()?;
         }
-        progress.inc(events.len() as u64);
         Ok(())
     })?;
-    stage.inspect()?;
-    Ok(stage.peak_bytes)
+    stage.finish()
+}
+
+#[inline]
+fn enforce<'a>(
+    enforcer: &Enforcer,
+    kinds: &'a Kinds,
+    event: &'a Event,
+    outcomes: &'a mut Vec<Outcome>,
+) -> anyhow::Result<Ruling<'a>> {
+    outcomes.clear();
+    let charges = kinds.charges(event.kind);
+    let (is_allowed, decision) = match charges {
+        [only] if only.standing == Standing::Counted && !only.has_parts => {
+            let key = [kinds.key(only.rule as usize, only.client)];
+            decide(
+                enforcer,
+                &[call(enforcer.policy(), kinds, event, only, &key)],
+                outcomes,
+            )?
+        }
+        _ => decide_several(enforcer, kinds, event, outcomes)?,
+    };
+    Ok(Ruling {
+        event,
+        charges,
+        outcomes,
+        is_allowed,
+        decision,
+    })
 }
 
 #[inline]
@@ -189,7 +160,7 @@ fn call<'a>(
     Call {
         rule: policy.rules()[charge.rule as usize].name(),
         key,
-        cost: Some(event.cost.unwrap_or(charge.cost)),
+        cost: Some(event.cost_under(charge)),
         plan: kinds.plan(charge),
     }
 }
@@ -261,29 +232,4 @@ pub fn ready<T>(call: impl Future<Output = T>) -> T {
 #[inline]
 pub fn micros(duration: Duration) -> u64 {
     duration.as_secs() * 1_000_000 + u64::from(duration.subsec_micros())
-}
-
-#[cfg(test)]
-mod tests {
-    use spillgate::{Limit, Rate};
-
-    use super::*;
-
-    #[test]
-    fn an_eviction_fails_the_replay() {
-        let mut stage = Stage::capped(0, 64 << 10);
-        let limiter = stage
-            .store
-            .limiter("test", Limit::sliding_log(Rate::per_hour(1)));
-        assert!(limiter.check(0).is_allowed());
-        assert!(stage.inspect().is_ok());
-        (1..20_000).for_each(|key| _ = limiter.check(key));
-        assert!(
-            stage
-                .inspect()
-                .unwrap_err()
-                .to_string()
-                .contains("would be wrong")
-        );
-    }
 }

@@ -10,6 +10,7 @@ mod gauges;
 mod input;
 mod progress;
 mod report;
+mod stage;
 mod study;
 mod suggest;
 mod survey;
@@ -193,10 +194,7 @@ impl Replay {
             (Some(rate), _) => rate,
             (None, Some(path)) => {
                 flags.limit()?;
-                return Ok(Plan {
-                    policies: vec![trusting(load_policy(path)?)],
-                    is_by_algorithm: false,
-                });
+                return Ok(Plan::of_policy(trusting(load_policy(path)?)));
             }
             // Any rate will do to tell the clients apart.
             (None, None) if *suggest => Rate::per_minute(1),

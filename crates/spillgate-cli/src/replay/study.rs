@@ -5,15 +5,16 @@ use std::cmp::Reverse;
 use spillgate::Limit;
 use spillgate::policy::Policy;
 
+use super::engine::Candidate;
 use super::gauges::{Axis, SECOND};
 use super::survey::Survey;
 use super::tally::{Charts, Subject, Tally, Trial, periods};
 use super::traffic::Traffic;
 use super::{progress, threads};
 
-/// What is tried. The policies of a plan differ in their limits alone.
+/// What is tried. The candidates of a plan differ in their limits alone.
 pub struct Plan {
-    pub policies: Vec<Policy>,
+    pub candidates: Vec<Candidate>,
     /// Whether results go by algorithm, one policy for each, or by the rules of one policy.
     pub is_by_algorithm: bool,
 }
@@ -40,13 +41,15 @@ impl<'a> Study<'a> {
             Survey(Survey),
             Trial(Box<Trial>),
         }
-        let count = plan.policies.len();
+        let count = plan.candidates.len();
         let progress = progress::replaying(traffic.timeline.count * (count as u64 + 1));
         // The slowest algorithms come last, so they are started first.
-        let done = threads::each(count + 1, |job| match plan.policies.iter().rev().nth(job) {
-            Some(policy) => Trial::run(traffic, policy, charts, &progress)
-                .map(|trial| Done::Trial(trial.into())),
-            None => Survey::of(traffic, &plan.periods(), &progress).map(Done::Survey),
+        let done = threads::each(count + 1, |job| {
+            match plan.candidates.iter().rev().nth(job) {
+                Some(candidate) => Trial::run(traffic, candidate, charts, &progress)
+                    .map(|trial| Done::Trial(trial.into())),
+                None => Survey::of(traffic, &plan.periods(), &progress).map(Done::Survey),
+            }
         })?;
         let (mut survey, mut trials) = (None, Vec::new());
         for done in done.into_iter().rev() {
@@ -65,7 +68,7 @@ impl<'a> Study<'a> {
 
     pub fn rows(&self) -> Vec<Row<'_>> {
         let mut rows = Vec::new();
-        for (policy, trial) in self.plan.policies.iter().zip(&self.trials) {
+        for (Candidate { policy, .. }, trial) in self.plan.candidates.iter().zip(&self.trials) {
             for (index, (rule, tally)) in policy.rules().iter().zip(&trial.rules).enumerate() {
                 rows.push(Row {
                     name: match self.plan.is_by_algorithm {
@@ -84,16 +87,33 @@ impl<'a> Study<'a> {
 }
 
 impl Plan {
+    pub fn of_policy(policy: Policy) -> Self {
+        Self {
+            candidates: vec![Candidate {
+                policy,
+                is_one_limit: false,
+            }],
+            is_by_algorithm: false,
+        }
+    }
+
+    /// `policy` makes a [`Policy::single`] of each limit.
     pub fn of_limits(limits: &[Limit], policy: impl Fn(Limit) -> Policy) -> Self {
         Self {
-            policies: limits.iter().copied().map(policy).collect(),
+            candidates: limits
+                .iter()
+                .map(|&limit| Candidate {
+                    policy: policy(limit),
+                    is_one_limit: true,
+                })
+                .collect(),
             is_by_algorithm: true,
         }
     }
 
     /// The policy that says which rules and keys a request meets.
     pub fn matching(&self) -> &Policy {
-        &self.policies[0]
+        &self.candidates[0].policy
     }
 
     fn periods(&self) -> Vec<Vec<u64>> {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use spillgate::policy::Policy;
 use spillgate::{Algorithm, Decision, Limit, Rate};
 
-use super::engine::{Stage, micros};
+use super::engine::{micros, replay_limit};
 use super::report::{Cell, Log, Table};
 use super::survey::Survey;
 use super::traffic::Traffic;
@@ -183,8 +183,8 @@ impl Search<'_> {
     ) -> anyhow::Result<(u64, usize)> {
         // A bucket has room for whoever stays within its count, but a queue may take too long.
         let limit = self.limit(1)?;
-        let can_time_out =
-            limit.algorithm() == Algorithm::LeakyBucket && max_delay(limit) < self.period;
+        let can_time_out = limit.algorithm() == Algorithm::LeakyBucket
+            && Policy::from(limit).rules()[0].max_delay() < self.period;
         let affected_by = |count: u64| {
             self.progress.inc_length(self.traffic.timeline.count);
             let mut is_affected = vec![false; peaks.len()];
@@ -216,25 +216,21 @@ impl Search<'_> {
         includes: impl Fn(usize) -> bool,
         mut observe: impl FnMut(usize, Decision),
     ) -> anyhow::Result<()> {
-        let (traffic, limit) = (self.traffic, self.limit(count)?);
-        let mut stage = Stage::new(traffic, traffic.timeline.count);
-        let (limiter, max_delay) = (stage.store.limiter("default", limit), max_delay(limit));
-        traffic.timeline.for_each_batch(|events| {
-            for event in events {
-                let client = traffic.kinds.charges(event.kind)[0].client as usize;
-                if includes(client) {
-                    stage.set_time(event.time);
-                    let request = limiter.request(client).cost(event.cost.unwrap_or(1));
-                    observe(client, request.max_delay(max_delay).check());
-                }
-            }
-            self.progress.inc(events.len() as u64);
-            Ok(())
-        })?;
-        stage.inspect()
+        let policy = Policy::from(self.limit(count)?);
+        let includes = |client| includes(client as usize);
+        replay_limit(
+            self.traffic,
+            &policy.rules()[0],
+            includes,
+            self.progress,
+            |ruling| {
+                observe(
+                    ruling.charges[0].client as usize,
+                    ruling.decision.unwrap_or_default(),
+                );
+                Ok(())
+            },
+        )?;
+        Ok(())
     }
-}
-
-fn max_delay(limit: Limit) -> Duration {
-    Policy::from(limit).rules()[0].max_delay()
 }

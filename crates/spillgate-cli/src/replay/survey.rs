@@ -56,11 +56,8 @@ impl Survey {
                         continue;
                     }
                     for (window, peaks) in windows[rule].iter_mut().zip(&mut demand.peaks) {
-                        let amount = window.add(
-                            event.time,
-                            charge.client,
-                            event.cost.unwrap_or(charge.cost),
-                        );
+                        let amount =
+                            window.add(event.time, charge.client, event.cost_under(charge));
                         if amount > peaks[client].amount {
                             peaks[client] = Peak {
                                 amount,

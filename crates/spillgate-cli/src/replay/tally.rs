@@ -7,8 +7,9 @@ use indicatif::ProgressBar;
 use spillgate::Limiter;
 use spillgate::policy::{Outcome, Policy, Rule};
 
-use super::engine::{self, Inspections, Ruling, Stage, micros};
+use super::engine::{self, Candidate, Ruling, micros};
 use super::gauges::{Axis, Delays, PeakRate, Series, Window};
+use super::stage::Stage;
 use super::traffic::{Charge, Traffic};
 
 /// What to record for charts.
@@ -81,10 +82,11 @@ pub fn periods(rule: &Rule) -> Vec<u64> {
 impl Trial {
     pub fn run(
         traffic: &Traffic,
-        policy: &Policy,
+        candidate: &Candidate,
         charts: &Charts,
         progress: &ProgressBar,
     ) -> anyhow::Result<Self> {
+        let policy = &candidate.policy;
         let tally = |(index, rule)| Tally::of_rule(traffic, index, rule, charts);
         let mut rules: Vec<_> = policy.rules().iter().enumerate().map(tally).collect();
         let is_one_rule = matches!(policy.rules(), [only] if !only.is_shadow())
@@ -92,7 +94,7 @@ impl Trial {
         let mut whole = (!is_one_rule).then(|| Tally::new(charts));
         let mut footprints = Footprints::new(traffic, policy);
 
-        let state_bytes = engine::replay(traffic, policy, progress, |ruling| {
+        let state_bytes = engine::replay(traffic, candidate, progress, |ruling| {
             let turn = ruling
                 .is_allowed
                 .then(|| ruling.event.time + ruling.delay());
@@ -115,10 +117,9 @@ impl Trial {
         }
         for (tally, (stage, ..)) in rules
             .iter_mut()
-            .zip(footprints.iter_mut().flat_map(|all| &mut all.rules))
+            .zip(footprints.into_iter().flat_map(|all| all.rules))
         {
-            stage.inspect()?;
-            tally.state_bytes = stage.peak_bytes;
+            tally.state_bytes = stage.finish()?;
         }
         Ok(Self { rules, whole })
     }
@@ -167,7 +168,7 @@ impl Tally {
         outcome: Outcome,
         turn: Option<u64>,
     ) {
-        let (time, cost) = (ruling.event.time, ruling.event.cost.unwrap_or(charge.cost));
+        let (time, cost) = (ruling.event.time, ruling.event.cost_under(charge));
         let is_rejected = matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected);
         if is_rejected {
             self.rejected += 1;
@@ -239,7 +240,7 @@ impl Tally {
 /// Rules share a store, which cannot say whose its bytes are. So each rule's charges are made
 /// again in a store of its own, which decides nothing.
 struct Footprints {
-    rules: Vec<(Stage, Vec<Limiter>, Inspections)>,
+    rules: Vec<(Stage, Vec<Limiter>)>,
 }
 
 impl Footprints {
@@ -252,7 +253,7 @@ impl Footprints {
                 .iter()
                 .map(|&limit| stage.store.limiter(rule.name(), limit))
                 .collect();
-            (stage, limiters, Inspections::over(requests))
+            (stage, limiters)
         };
         (policy.rules().len() > 1).then(|| Self {
             rules: policy.rules().iter().map(footprint).collect(),
@@ -262,14 +263,12 @@ impl Footprints {
     fn add(&mut self, ruling: &Ruling<'_>) -> anyhow::Result<()> {
         let charges = ruling.charges.iter().zip(ruling.outcomes);
         for (charge, _) in charges.filter(|(_, outcome)| **outcome == Outcome::Allowed) {
-            let (stage, limiters, inspections) = &mut self.rules[charge.rule as usize];
+            let (stage, limiters) = &mut self.rules[charge.rule as usize];
             stage.set_time(ruling.event.time);
             for limiter in limiters {
-                _ = limiter.charge(charge.client, ruling.event.cost.unwrap_or(charge.cost));
+                _ = limiter.charge(charge.client, ruling.event.cost_under(charge));
             }
-            if inspections.is_due() {
-                stage.inspect()?;
-            }
+            stage.count()?;
         }
         Ok(())
     }

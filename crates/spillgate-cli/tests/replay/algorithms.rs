@@ -171,6 +171,31 @@ fn most_within(seconds: u64, mut passed: Vec<(Duration, u64)>) -> u64 {
     (0..passed.len()).map(from).max().unwrap()
 }
 
+/// `--limit` asks its limiter directly, and `--config` goes through the enforcer.
+#[test]
+fn a_limit_and_the_same_rule_in_a_file_decide_alike() {
+    let to_the_second = |(time, client, cost)| (time / 20_000 * 1000, client, cost);
+    let requests: Vec<_> = bursty_traffic(5, 30, 150)
+        .into_iter()
+        .map(to_the_second)
+        .collect();
+    for (algorithm, limit, max_delay) in [
+        ("sliding-counter", "20/10s", "0"),
+        ("sliding-log", "20/10s", "3s"),
+        ("leaky-bucket", "20/10s", "10s"),
+        ("leaky-bucket", "20/10s", "9s"),
+    ] {
+        let rule = format!(
+            "[[rule]]\nname = 'a'\nlimit = '{limit}'\nalgorithm = '{algorithm}'\nmax_delay = '{max_delay}'"
+        );
+        let desk = Desk::with_log(as_csv(&requests)).and("policy", rule);
+        let flags = format!("--limit {limit} --algorithm {algorithm} --max-delay {max_delay}");
+        let [by_flags, by_file] =
+            [&flags, "--config policy"].map(|how| desk.text(&format!("log {how} --decisions")).0);
+        assert!(by_flags == by_file.replace(r#""rule":"a","#, ""), "{flags}");
+    }
+}
+
 #[test]
 fn files_are_merged_by_time_and_ties_keep_their_order() {
     let log = |seconds: &[u64]| {

@@ -6,6 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::Charge;
+
 /// One request.
 #[derive(Clone, Copy)]
 pub struct Event {
@@ -18,6 +20,13 @@ pub struct Event {
     /// Known only if lines were kept.
     pub line: u64,
     pub file: u32,
+}
+
+impl Event {
+    #[inline]
+    pub fn cost_under(&self, charge: &Charge) -> u64 {
+        self.cost.unwrap_or(charge.cost)
+    }
 }
 
 /// Events in time order, each as its time since the last, its kind, and perhaps its cost and line.
