@@ -81,26 +81,27 @@ pub fn replay_limit(
 ) -> anyhow::Result<usize> {
     let mut stage = Stage::new(traffic, traffic.timeline.count);
     let limiter = stage.store.limiter(rule.name(), rule.limits()[0]);
-    let (max_delay, mut fetched) = (rule.max_delay(), Vec::new());
+    let (max_delay, mut asked, mut decisions) = (rule.max_delay(), Vec::new(), Vec::new());
     traffic.timeline.for_each_batch(|events| {
         progress.inc(events.len() as u64);
-        // With many clients these lookups miss the cache. Made together, they wait for it together.
-        fetched.clear();
-        fetched.extend(
+        // With many clients each of these three steps misses the cache. In loops of their own,
+        // the misses overlap.
+        asked.clear();
+        asked.extend(
             events
                 .iter()
-                .map(|event| traffic.kinds.charges(event.kind)[0]),
+                .map(|event| (*event, traffic.kinds.charges(event.kind)[0])),
         );
-        for (event, charge) in events
-            .iter()
-            .zip(&fetched)
-            .filter(|(_, charge)| includes(charge.client))
-        {
+        asked.retain(|(_, charge)| includes(charge.client));
+        for (event, charge) in &asked {
             stage.set_time(event.time);
             let request = limiter
                 .request(charge.client)
                 .cost(event.cost_under(charge));
-            let decision = request.max_delay(max_delay).check();
+            decisions.push(request.max_delay(max_delay).check());
+            stage.count()?;
+        }
+        for ((event, charge), decision) in asked.iter().zip(decisions.drain(..)) {
             let is_allowed = decision.is_allowed();
             observe(&Ruling {
                 event,
@@ -113,7 +114,6 @@ pub fn replay_limit(
                 is_allowed,
                 decision: Some(decision),
             })?;
-            stage.count()?;
         }
         Ok(())
     })?;

@@ -152,10 +152,17 @@ impl Plan {
                     let (peak, period) = (peaks[client as usize], periods[rule][limit]);
                     // From one period before the window's edge that lies within the peak.
                     let start = (peak.time / period).saturating_sub(1) * period;
+                    let step = match period / STEPS_PER_PERIOD {
+                        // Bars finer than the log's clock would be mostly gaps.
+                        step if period >= 5 * SECOND && !traffic.timeline.has_fractions => {
+                            step.next_multiple_of(SECOND)
+                        }
+                        step => step,
+                    };
                     let axis = Axis {
                         start,
-                        step: period / STEPS_PER_PERIOD,
-                        steps: 3 * STEPS_PER_PERIOD as usize,
+                        step,
+                        steps: (3 * period / step) as usize,
                     };
                     let excess = (u128::from(peak.amount) << 32) / count;
                     candidates.push((

@@ -1,5 +1,7 @@
 //! The traffic as it was offered, before any limit.
 
+use std::hint::select_unpredictable;
+
 use indicatif::ProgressBar;
 
 use super::gauges::{PeakRate, Window};
@@ -58,12 +60,15 @@ impl Survey {
                     for (window, peaks) in windows[rule].iter_mut().zip(&mut demand.peaks) {
                         let amount =
                             window.add(event.time, charge.client, event.cost_under(charge));
-                        if amount > peaks[client].amount {
-                            peaks[client] = Peak {
+                        // Without a branch, one client's cache miss need not wait for another's.
+                        let (old, new) = (
+                            peaks[client],
+                            Peak {
                                 amount,
                                 time: event.time,
-                            };
-                        }
+                            },
+                        );
+                        peaks[client] = select_unpredictable(amount > old.amount, new, old);
                     }
                 }
             }

@@ -57,6 +57,11 @@ pub fn period(period: Duration) -> String {
     rate.trim_start_matches("0/").to_owned()
 }
 
+/// `1,200/min`
+pub fn per(amount: u64, length: Duration) -> String {
+    format!("{}/{}", number(amount), period(length))
+}
+
 pub fn instant(micros: u64) -> Timestamp {
     Timestamp::from_microsecond(micros as i64).unwrap_or(Timestamp::MAX)
 }

@@ -155,7 +155,8 @@ fn unreadable_lines_are_counted_and_the_first_few_shown() {
         good.replace("31/Jan", "31/Feb"),
         good.replace("GET /", &"x".repeat(3 << 20)),
         "{\"ts\":1738324859,\"msg\":\"server started\"}\n".to_owned(),
-        "{\"time\":\n".repeat(4),
+        "{\"time\":\n".repeat(3),
+        "{\"ts\":1738324859,\"logger\":\"http.log.error\",\"ip\":\"192.0.2.1\"}\n".to_owned(),
         good,
     ];
     let desk = Desk::with_log(log.concat());

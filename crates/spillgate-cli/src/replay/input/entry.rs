@@ -23,7 +23,7 @@ pub enum Field {
     Host,
     /// `GET /path HTTP/1.1`, where a log does not split it.
     RequestLine,
-    /// What a server says about itself, in a log that it shares with requests.
+    /// The logger or the message, where a server writes about itself among its requests.
     Message,
     /// One of [`Wanted::headers`].
     Header(usize),
@@ -119,7 +119,7 @@ impl Wanted {
         add(Field::Key, "key");
         add(Field::Cost, "cost");
         add(Field::Client, CLIENT_NAMES);
-        add(Field::Message, "msg");
+        add(Field::Message, "logger msg");
         add(Field::ForwardedFor, &header_names("x-forwarded-for"));
         if self.details {
             for (field, usual) in DETAIL_NAMES {
@@ -248,6 +248,10 @@ impl Entry {
                 target.extend_from_slice(query.strip_prefix(b"?").unwrap_or(query));
             }
         });
+        // Caddy tells of a failed request twice.
+        if self.get(Field::Message).starts_with(b"http.log.error") {
+            return Err("an error report, not an access entry".into());
+        }
         if self.get(Field::Key).is_empty() && self.get(Field::Client).is_empty() {
             if let Some(name) = &wanted.key {
                 return Err(format!("no key in {name:?}").into());

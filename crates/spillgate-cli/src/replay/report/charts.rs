@@ -148,7 +148,8 @@ pub fn spread(peaks: &[u64], limit: u64, limit_in_words: &str) -> String {
         .iter()
         .max()
         .map_or(pivot, |&peak| pivot.max(peak as f64));
-    let factor = (highest / lowest).powf(1.0 / BINS).max(1.15);
+    let (lowest, highest) = (lowest.min(pivot / 4.0).max(1.0), highest.max(pivot * 2.0));
+    let factor = (highest / lowest).powf(1.0 / BINS);
     let powers = (lowest / pivot).log(factor).floor() as i32
         ..=(highest / pivot).log(factor).floor() as i32 + 1;
     let mut tops: Vec<u64> = powers
@@ -184,12 +185,7 @@ pub fn spread(peaks: &[u64], limit: u64, limit_in_words: &str) -> String {
             height = 84.0 * (count as f64).sqrt() / tallest,
         );
         if top == limit {
-            let side = if top == tops[tops.len() - 1] {
-                " class=last"
-            } else {
-                ""
-            };
-            _ = write!(html, "<em{side}><b>limit {}</b></em>", Html(limit_in_words));
+            _ = write!(html, "<em><b>limit {}</b></em>", Html(limit_in_words));
         }
     }
     html + "</div></div>\n"

@@ -93,7 +93,7 @@ impl Log {
             gaps.has_untrusted_proxy,
             "some requests were forwarded by a proxy that is not trusted, and count as that proxy's; if it is yours, give --trusted-proxies",
         );
-        // Rules have no other way to mention a network than in their description.
+        // A policy lists its networks only in its description.
         note_if(
             gaps.has_named_clients && policy.to_string().split_whitespace().any(is_network),
             "some clients are names and not addresses, so they are in none of the policy's networks",

@@ -10,7 +10,7 @@ use super::table::Html;
 use crate::replay::engine::micros;
 use crate::replay::study::{Row, Study};
 use crate::replay::tally::{Subject, Tally};
-use crate::replay::words::{excerpt, number, percent, period, plural, span};
+use crate::replay::words::{excerpt, per, percent, plural, span};
 
 const STYLE: &str = include_str!("page.css");
 const LEGEND: &str = "<p class=legend><i class=passed></i>admitted <i class=rejected></i>rejected \
@@ -113,7 +113,7 @@ fn overview_strip<'a>(name: &'a str, tally: &'a Tally) -> Option<Strip<'a>> {
 fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
     let rule = &study.plan.matching().rules()[subject.rule];
     let rate = rule.limits()[subject.limit].rate();
-    let (per, mut strips) = (period(rate.period()), Vec::new());
+    let (per, mut strips) = (|amount| per(amount, rate.period()), Vec::new());
     for row in rows.iter().filter(|row| row.rule == subject.rule) {
         for own in row
             .tally
@@ -124,7 +124,7 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
             strips.push(Strip {
                 name: &row.name,
                 series: &own.series,
-                figure: format!("{}/{per}", number(own.most)),
+                figure: per(own.most),
                 caption: match own.most > rate.count() && rate.count() > 0 {
                     true => format!(
                         "peak, {:.2}× the limit",
@@ -147,8 +147,9 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
         })
     };
     let mut lead = format!(
-        "It sent up to {}/{per} against a limit of {rate}. Each bar is {}.",
-        number(peak.amount),
+        "It sent up to {} against a limit of {}. Each bar is {}.",
+        per(peak.amount),
+        per(rate.count()),
         span(subject.axis.step)
     );
     if uses(Algorithm::FixedWindow) {
@@ -187,6 +188,7 @@ fn spreads(study: &Study<'_>) -> String {
                 peaks.len() as u64,
                 peaks.iter().filter(|&&peak| peak <= rate.count()).count() as u64,
             );
+            let limit = per(rate.count(), rate.period());
             let name = if study.plan.is_by_algorithm {
                 String::new()
             } else {
@@ -194,11 +196,11 @@ fn spreads(study: &Study<'_>) -> String {
             };
             _ = write!(
                 html,
-                "<h3>{name}{} of {} stayed within {rate}</h3>",
+                "<h3>{name}{} of {} stayed within {limit}</h3>",
                 percent(within, all),
                 plural(all, "client")
             );
-            html += &charts::spread(&peaks, rate.count(), &rate.to_string());
+            html += &charts::spread(&peaks, rate.count(), &limit);
         }
     }
     let lead = "Clients, by the most that each sent in any one period. A bar holds those up to the rate beneath it; \

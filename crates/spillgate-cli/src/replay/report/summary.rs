@@ -13,7 +13,7 @@ use super::table::{Cell, Table};
 use crate::replay::gauges::SECOND;
 use crate::replay::study::{Row, Study, first_by};
 use crate::replay::tally::Tally;
-use crate::replay::words::{excerpt, number, percent, period, span};
+use crate::replay::words::{excerpt, number, per, percent, span};
 
 const HARDEST_HIT_SHOWN: usize = 10;
 
@@ -225,9 +225,11 @@ impl Summary {
     }
 }
 
-/// `60 per minute`, of `60 per minute (fixed-window)`.
-pub fn without_algorithm(limit: &str) -> &str {
-    limit.split(" (").next().unwrap_or(limit)
+/// `1,200 per minute`, of `1200 per minute (fixed-window)`.
+pub fn without_algorithm(limit: &str) -> String {
+    let rate = limit.split(" (").next().unwrap_or(limit);
+    let (count, period) = rate.split_once(' ').unwrap_or_default();
+    format!("{} {period}", number(count.parse().unwrap_or_default()))
 }
 
 impl Figures {
@@ -269,13 +271,7 @@ impl Most {
     }
 
     fn in_words(each: &[Self]) -> Cell {
-        let rate = |most: &Self| {
-            format!(
-                "{}/{}",
-                number(most.amount),
-                period(Duration::from_micros(most.period_seconds.0))
-            )
-        };
+        let rate = |most: &Self| per(most.amount, Duration::from_micros(most.period_seconds.0));
         each.iter().map(rate).collect::<Vec<_>>().join(", ").into()
     }
 }

@@ -10,7 +10,7 @@ pub struct Interner {
     bytes: Vec<u8>,
     /// String `n` lies between bounds `n` and `n + 1`.
     bounds: Vec<u32>,
-    table: HashTable<u32>,
+    table: HashTable<Slot>,
     hasher: RandomState,
 }
 
@@ -25,29 +25,51 @@ impl Default for Interner {
     }
 }
 
+/// Has all that a search needs short of the string itself, since each step away misses the cache.
+#[derive(Clone, Copy)]
+struct Slot {
+    hash: u32,
+    id: u32,
+    start: u32,
+    end: u32,
+}
+
+/// The table reads both ends of a hash.
+fn widened(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}
+
 impl Interner {
     /// The string's number, counted from 0, and whether it is new.
     #[inline]
     pub fn intern(&mut self, text: &[u8]) -> anyhow::Result<(u32, bool)> {
-        let hash = self.hasher.hash_one(text);
-        match self
-            .table
-            .find(hash, |&id| get(&self.bytes, &self.bounds, id) == text)
-        {
-            Some(&id) => Ok((id, false)),
+        let hash = self.hasher.hash_one(text) as u32;
+        let is_same = |slot: &Slot| {
+            slot.hash == hash && &self.bytes[slot.start as usize..slot.end as usize] == text
+        };
+        match self.table.find(widened(hash), is_same) {
+            Some(slot) => Ok((slot.id, false)),
             None => Ok((self.insert(hash, text)?, true)),
         }
     }
 
     #[cold]
-    fn insert(&mut self, hash: u64, text: &[u8]) -> anyhow::Result<u32> {
-        let id = self.table.len() as u32;
+    fn insert(&mut self, hash: u32, text: &[u8]) -> anyhow::Result<u32> {
+        let (id, start) = (self.table.len() as u32, self.bytes.len() as u32);
         self.bytes.extend_from_slice(text);
         let end = u32::try_from(self.bytes.len()).ok();
-        self.bounds
-            .push(end.context("the distinct keys take over 4 GiB; replay less at a time")?);
-        let rehash = |&id: &u32| self.hasher.hash_one(get(&self.bytes, &self.bounds, id));
-        self.table.insert_unique(hash, id, rehash);
+        let end = end.context("the distinct keys take over 4 GiB; replay less at a time")?;
+        self.bounds.push(end);
+        self.table.insert_unique(
+            widened(hash),
+            Slot {
+                hash,
+                id,
+                start,
+                end,
+            },
+            |slot| widened(slot.hash),
+        );
         Ok(id)
     }
 
@@ -58,11 +80,6 @@ impl Interner {
             bounds: self.bounds,
         }
     }
-}
-
-#[inline]
-fn get<'a>(bytes: &'a [u8], bounds: &[u32], id: u32) -> &'a [u8] {
-    &bytes[bounds[id as usize] as usize..bounds[id as usize + 1] as usize]
 }
 
 pub struct Texts {
