@@ -105,14 +105,14 @@ impl Entries for One {
     }
 }
 
-/// Any number of entries. The newest, and a copy of the oldest, are inline.
+/// Any number of entries, with both ends inline. No two have the same expiry.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Many {
     /// An expiry of 0 marks an empty list.
     newest: Entry,
+    /// A copy of the newest, if there is no other.
     oldest: Entry,
-    /// All but the newest.
-    older: VecDeque<Entry>,
+    between: VecDeque<Entry>,
 }
 
 impl Entries for Many {
@@ -121,13 +121,13 @@ impl Entries for Many {
         Self {
             newest: entry,
             oldest: entry,
-            older: VecDeque::new(),
+            between: VecDeque::new(),
         }
     }
 
     #[inline(always)]
     fn len(&self) -> usize {
-        self.older.len() + usize::from(self.newest.expiry > 0)
+        usize::from(self.newest.expiry > 0) + usize::from(self.has_two_ends()) + self.between.len()
     }
 
     #[inline(always)]
@@ -139,60 +139,68 @@ impl Entries for Many {
     fn get(&self, index: usize) -> Entry {
         match index {
             0 => self.oldest,
-            _ => *self.older.get(index).unwrap_or(&self.newest),
+            _ => *self.between.get(index - 1).unwrap_or(&self.newest),
         }
     }
 
     #[inline(always)]
     fn set_newest(&mut self, entry: Entry) {
-        self.newest = entry;
-        if self.older.is_empty() {
+        if !self.has_two_ends() {
             self.oldest = entry;
         }
+        self.newest = entry;
     }
 
     #[inline(always)]
     fn push(&mut self, entry: Entry) {
-        if self.newest.expiry == 0 {
+        if self.has_two_ends() {
+            self.between.push_back(self.newest);
+        } else if self.newest.expiry == 0 {
             self.oldest = entry;
-        } else {
-            self.older.push_back(self.newest);
         }
         self.newest = entry;
     }
 
     #[inline(always)]
     fn drop_oldest(&mut self, count: usize) {
-        if count > self.older.len() {
-            self.older.clear();
+        if count >= self.len() {
+            self.between.clear();
             self.newest = Entry::default();
-        } else {
-            self.older.drain(..count);
+        } else if count > 1 {
+            self.between.drain(..count - 1);
         }
-        self.oldest = *self.older.front().unwrap_or(&self.newest);
+        self.oldest = self.between.pop_front().unwrap_or(self.newest);
     }
 
     fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>)) {
-        if self.newest.expiry > 0 {
-            self.older.push_back(self.newest);
+        if self.has_two_ends() {
+            self.between.push_front(self.oldest);
         }
-        change(&mut self.older);
-        self.newest = self.older.pop_back().unwrap_or_default();
-        self.oldest = *self.older.front().unwrap_or(&self.newest);
+        if self.newest.expiry > 0 {
+            self.between.push_back(self.newest);
+        }
+        change(&mut self.between);
+        self.newest = self.between.pop_back().unwrap_or_default();
+        self.oldest = self.between.pop_front().unwrap_or(self.newest);
     }
 }
 
 impl Many {
+    #[inline(always)]
+    fn has_two_ends(&self) -> bool {
+        self.oldest.expiry != self.newest.expiry
+    }
+
     pub fn release_spare_memory(&mut self) {
-        if self.older.capacity() > 4 * self.older.len().max(4) {
-            self.older.shrink_to(2 * self.older.len());
+        if self.between.capacity() > 4 * self.between.len().max(4) {
+            self.between.shrink_to(2 * self.between.len());
         }
     }
 
     #[inline(always)]
     pub fn heap_bytes(&self) -> usize {
         const ALLOCATOR_HEADER: usize = 16;
-        match self.older.capacity() {
+        match self.between.capacity() {
             0 => 0,
             capacity => capacity * size_of::<Entry>() + ALLOCATOR_HEADER,
         }

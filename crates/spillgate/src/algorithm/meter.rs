@@ -186,7 +186,9 @@ fn time_to_drain(limit: &Limit, from: u64, amount: u128) -> u64 {
 fn div_ceil(dividend: u128, divisor: u64) -> u64 {
     let divisor = divisor.max(1);
     match u64::try_from(dividend) {
-        Ok(small) => small.div_ceil(divisor),
+        // Written so that the compiler can tell whether the result is 0 without dividing.
+        Ok(0) => 0,
+        Ok(small) => ((small - 1) / divisor).saturating_add(1),
         Err(_) => u64::try_from(dividend.div_ceil(divisor.into())).unwrap_or(u64::MAX),
     }
 }

@@ -91,15 +91,16 @@ impl<T> Block<T> {
 
 /// Returns a mapping, and the page-aligned offset in it from which `size` bytes are to be used.
 fn map(size: usize) -> Option<(MmapMut, usize)> {
-    if size < HUGE_PAGE {
-        return Some((MmapMut::map_anon(size).ok()?, 0));
-    }
     // The slack for alignment is never touched, so it takes no memory.
-    let map = MmapMut::map_anon(size + HUGE_PAGE).ok()?;
-    let skip = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-    // Only a hint, and only for pages that will be full.
+    let slack = if size < HUGE_PAGE { 0 } else { HUGE_PAGE };
+    let map = MmapMut::map_anon(size + slack).ok()?;
+    let skip = map.as_ptr().addr().wrapping_neg() % slack.max(1);
+    // Both are only hints: huge pages where they will be full, and one fault instead of many.
     #[cfg(target_os = "linux")]
-    let _ = map.advise_range(memmap2::Advice::HugePage, skip, size - size % HUGE_PAGE);
+    {
+        let _ = map.advise_range(memmap2::Advice::HugePage, skip, size - size % HUGE_PAGE);
+        let _ = map.advise_range(memmap2::Advice::PopulateWrite, skip, size);
+    }
     Some((map, skip))
 }
 

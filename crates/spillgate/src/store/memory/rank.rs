@@ -18,16 +18,10 @@ const MAX_AGE: u8 = 127;
 /// Keys younger than this many epochs count as just used, unless over a quarter of all keys are.
 const JUST_USED: u8 = 4;
 
-/// Lower goes first.
+/// Lower goes first. From the top: the tier, the fraction used, youth, and a lot that spreads the
+/// victims among equals evenly over the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    tier: Tier,
-    /// The bits of the fraction used, which order as the fraction does.
-    usage: u32,
-    youth: u8,
-    /// Spreads the victims among equals evenly over the table.
-    lot: u16,
-}
+struct Rank(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
@@ -38,13 +32,19 @@ enum Tier {
 }
 
 impl Rank {
-    const fn top_of(tier: Tier) -> Self {
-        Self {
-            tier,
-            usage: u32::MAX,
-            youth: u8::MAX,
-            lot: u16::MAX,
-        }
+    #[inline(always)]
+    fn new(tier: Tier, fraction_used: f32, age: u8, lot: u16) -> Self {
+        // The bits of a positive float order as the float does.
+        let usage = u64::from(fraction_used.to_bits());
+        Self((tier as u64) << 56 | usage << 24 | u64::from(!age) << 16 | u64::from(lot))
+    }
+
+    fn top_of_its_tier(self) -> Self {
+        Self(self.0 | u64::MAX >> 8)
+    }
+
+    fn is_live(self) -> bool {
+        self.0 >> 56 != Tier::Expired as u64
     }
 }
 
@@ -101,8 +101,8 @@ impl<'a> Judge<'a> {
         ranks.sort_unstable();
         let last = match (ranks.get(ranks.len() / 64), ranks.get(ranks.len() / 16)) {
             // A smaller batch is better than one that reaches into a dearer tier.
-            (Some(early), Some(late)) if early.tier < late.tier => Rank::top_of(early.tier),
-            (_, late) => late.copied().unwrap_or(Rank::top_of(Tier::JustUsed)),
+            (Some(early), Some(late)) => early.top_of_its_tier().min(*late),
+            _ => Rank(u64::MAX),
         };
         Cut {
             up_to: Some(last),
@@ -113,21 +113,21 @@ impl<'a> Judge<'a> {
     /// Whether the record stays, and whether it has usage that still counts.
     #[inline(always)]
     pub fn spares(&self, record: &mut impl Record, cut: Cut) -> (bool, bool) {
-        if self.age(record) == MAX_AGE {
-            record.set_epoch(self.epoch.wrapping_sub(MAX_AGE));
-        }
+        cap_age(record, self.epoch);
         let Some(last) = cut.up_to else {
-            let live = record
-                .usage(self.catalogue, self.now.saturating_sub(GRACE))
-                .0
-                > 0;
+            let live = !self.is_forgettable(record);
             return (live, live);
         };
         let rank = self.rank(record, cut.just_used);
-        (
-            rank > last && rank.tier > Tier::Expired,
-            rank.tier > Tier::Expired,
-        )
+        (rank > last && rank.is_live(), rank.is_live())
+    }
+
+    #[inline(always)]
+    pub fn is_forgettable(&self, record: &impl Record) -> bool {
+        record
+            .usage(self.catalogue, self.now.saturating_sub(GRACE))
+            .0
+            == 0
     }
 
     #[inline(always)]
@@ -145,11 +145,15 @@ impl<'a> Judge<'a> {
             _ if used < capacity => Tier::UnderLimit,
             _ => Tier::Exhausted,
         };
-        Rank {
-            tier,
-            usage: (used as f32 / capacity.max(1) as f32).min(1.0).to_bits(),
-            youth: MAX_AGE - age,
-            lot: (record.digest() >> 24) as u16,
-        }
+        let fraction_used = used.min(capacity) as i64 as f32 / capacity.max(1) as i64 as f32;
+        Rank::new(tier, fraction_used, age, (record.digest() >> 24) as u16)
+    }
+}
+
+/// Every pass over a table does this, and passes come far more often than the epoch wraps around.
+#[inline(always)]
+pub(super) fn cap_age(record: &mut impl Record, epoch: u8) {
+    if epoch.wrapping_sub(record.epoch()) > MAX_AGE {
+        record.set_epoch(epoch.wrapping_sub(MAX_AGE));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use super::rank::{Cut, Judge};
+use super::rank::{Cut, Judge, cap_age};
 use super::record::{Full, MAX_CATALOGUED, Record, State};
 use super::shard::{LockedShard, Shard};
 use super::table::Table;
@@ -128,14 +128,22 @@ impl Room {
         let may_grow = bytes < self.share / 2
             || self.used() + Table::<T>::bytes_for(roomy) - bytes <= self.budget;
         if may_grow {
-            self.drop_keys(shard, now, Cut::EXPIRED);
-            let table = table(shard);
-            if !table.has_room_for(needed / 8 + 1) {
-                self.resize(table, roomy);
+            let epoch = shard.epoch;
+            let has_idle_keys = self.judge(epoch, now, |judge| {
+                let stride = needed.div_ceil(64);
+                table(shard)
+                    .sample(stride)
+                    .any(|record| judge.is_forgettable(record))
+            });
+            if has_idle_keys {
+                self.drop_keys(shard, now, Cut::EXPIRED);
+            }
+            if !table(shard).has_room_for(needed / 8 + 1) {
+                self.resize(table(shard), roomy, epoch);
             }
         }
         while !table(shard).has_room_for(1) {
-            let cut = self.judge(shard, now, |judge| judge.cut(shard, 2048));
+            let cut = self.judge(shard.epoch, now, |judge| judge.cut(shard, 2048));
             self.drop_keys(shard, now, cut);
         }
     }
@@ -156,7 +164,7 @@ impl Room {
             // its shard is not the one to go.
             let cheapest = shards.iter().min_by_key(|shard| {
                 let shard = shard.lock();
-                self.judge(&shard, now, |judge| judge.cut(&shard, 32))
+                self.judge(shard.epoch, now, |judge| judge.cut(&shard, 32))
             });
             let Some(mut shard) = cheapest.map(LockedShard::lock) else {
                 return;
@@ -167,7 +175,7 @@ impl Room {
                     .iter()
                     .for_each(|shard| self.tighten(&mut shard.lock()));
             }
-            let cut = self.judge(&shard, now, |judge| judge.cut(&shard, 2048));
+            let cut = self.judge(shard.epoch, now, |judge| judge.cut(&shard, 2048));
             self.drop_keys(&mut shard, now, cut);
             self.tighten(&mut shard);
         }
@@ -177,13 +185,13 @@ impl Room {
     pub fn sweep(&self, shard: &mut Shard, now: u64) {
         if shard.brief.capacity() + shard.full.capacity() > 0 {
             self.drop_keys(shard, now, Cut::EXPIRED);
-            self.shrink_if_sparse(&mut shard.brief);
-            self.shrink_if_sparse(&mut shard.full);
+            self.shrink_if_sparse(&mut shard.brief, shard.epoch);
+            self.shrink_if_sparse(&mut shard.full, shard.epoch);
         }
     }
 
-    fn judge<R>(&self, shard: &Shard, now: u64, ask: impl FnOnce(Judge<'_>) -> R) -> R {
-        ask(Judge::new(&self.catalogue().limits, shard.epoch, now))
+    fn judge<R>(&self, epoch: u8, now: u64, ask: impl FnOnce(Judge<'_>) -> R) -> R {
+        ask(Judge::new(&self.catalogue().limits, epoch, now))
     }
 
     fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Cut) {
@@ -209,27 +217,27 @@ impl Room {
         self.evictions.fetch_add(evicted, Relaxed);
     }
 
-    fn shrink_if_sparse<T: Record>(&self, table: &mut Table<T>) {
+    fn shrink_if_sparse<T: Record>(&self, table: &mut Table<T>, epoch: u8) {
         let roomy = roomy_capacity::<T>(table.len());
         if roomy * 2 < table.capacity() {
-            self.resize(table, roomy);
+            self.resize(table, roomy, epoch);
         }
     }
 
     fn tighten(&self, shard: &mut Shard) {
-        fn tighten<T: Record>(room: &Room, table: &mut Table<T>) {
+        fn tighten<T: Record>(room: &Room, table: &mut Table<T>, epoch: u8) {
             let tight = Table::<T>::capacity_for(table.len(), 76);
             if tight < table.capacity() {
-                room.resize(table, tight);
+                room.resize(table, tight, epoch);
             }
         }
-        tighten(self, &mut shard.brief);
-        tighten(self, &mut shard.full);
+        tighten(self, &mut shard.brief, shard.epoch);
+        tighten(self, &mut shard.full, shard.epoch);
     }
 
-    fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize) {
+    fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize, epoch: u8) {
         let before = table.bytes();
-        table.resize(capacity);
+        table.resize(capacity, |record| cap_age(record, epoch));
         self.account(before, table.bytes());
     }
 }

@@ -5,6 +5,7 @@
 //! the table grows by a third, where doubling would leave it half empty.
 
 use std::mem;
+use std::ops::Range;
 
 use super::block::{Block, prefetch};
 
@@ -139,14 +140,17 @@ impl<T: Slot> Table<T> {
     }
 
     /// Adds an entry whose digest is not in the table, which must have room.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, entry: T) {
         assert!(self.len < self.capacity());
-        let mut index = self.home(entry.digest());
-        let tags = self.block.get().0;
-        while tags[index] != EMPTY {
-            index = self.wrap(index + 1);
-        }
+        let mut start = self.home(entry.digest());
+        let index = loop {
+            let empty = !self.group(start).unwrap_or_default() & (ONES << 7);
+            if empty != 0 {
+                break self.wrap(start + empty.trailing_zeros() as usize / 8);
+            }
+            start = self.wrap(start + GROUP);
+        };
         self.set_tag(index, tag(entry.digest()));
         *self.at(index) = entry;
         self.len += 1;
@@ -191,12 +195,25 @@ impl<T: Slot> Table<T> {
             .position(|tag| *tag == EMPTY)
             .unwrap_or(0);
         for run in [0..empty, empty..self.capacity()] {
-            for index in run.rev() {
-                if self.get(index).is_some() && !keep(self.at(index)) {
-                    self.remove(index);
+            for start in run.clone().step_by(64).rev() {
+                let mut occupied = self.occupied(start..run.end.min(start + 64));
+                while let Some(bit) = occupied.checked_ilog2() {
+                    occupied ^= 1 << bit;
+                    if !keep(self.at(start + bit as usize)) {
+                        self.remove(start + bit as usize);
+                    }
                 }
             }
         }
+    }
+
+    /// A bit for each of up to 64 slots. Walking these spares a pass over the table an
+    /// unpredictable branch at every slot.
+    #[inline(always)]
+    fn occupied(&self, slots: Range<usize>) -> u64 {
+        let tags = self.block.get().0[slots].iter();
+        tags.rev()
+            .fold(0, |bits, tag| bits << 1 | u64::from(tag >> 7))
     }
 
     /// The entries in every `stride`th slot.
@@ -207,15 +224,20 @@ impl<T: Slot> Table<T> {
     }
 
     /// Moves to a new block. Homes keep their order, so both blocks are walked front to back.
-    pub fn resize(&mut self, capacity: usize) {
+    pub fn resize(&mut self, capacity: usize, visit: impl Fn(&mut T)) {
         let block = match capacity {
             0 => Block::default(),
             _ => Block::new(capacity + GROUP, capacity),
         };
         let mut old = mem::replace(self, Self { block, len: 0 });
-        let (tags, slots) = old.block.get_mut();
-        for (_, slot) in tags.iter().zip(slots).filter(|(tag, _)| **tag != EMPTY) {
-            self.insert(mem::take(slot));
+        for start in (0..old.capacity()).step_by(64) {
+            let mut occupied = old.occupied(start..old.capacity().min(start + 64));
+            while occupied != 0 {
+                let mut entry = mem::take(old.at(start + occupied.trailing_zeros() as usize));
+                visit(&mut entry);
+                self.insert(entry);
+                occupied &= occupied - 1;
+            }
         }
     }
 }
@@ -254,7 +276,7 @@ mod tests {
                     model.remove(&digest);
                 } else {
                     if !table.has_room_for(1) {
-                        table.resize(Table::<Boxed>::capacity_for(table.len() + 1, 70));
+                        table.resize(Table::<Boxed>::capacity_for(table.len() + 1, 70), |_| ());
                     }
                     table.insert(Boxed(Box::new(digest)));
                     model.insert(digest);
