@@ -249,6 +249,16 @@ impl Limit {
         self.capacity
     }
 
+    pub(crate) fn ensure_leasable(&self) -> Result<(), Error> {
+        if self.is_leaky() {
+            return Err(Error::invalid(
+                "a leaky bucket cannot be leased: nodes that spend from memory cannot keep its \
+                 even spacing. Use token-bucket, or keep it exact",
+            ));
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn is_leaky(&self) -> bool {
         self.algorithm == Algorithm::LeakyBucket

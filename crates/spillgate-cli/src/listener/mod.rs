@@ -140,8 +140,8 @@ impl Listeners {
         Ok(address)
     }
 
-    /// Serves until a signal has come and the drain is over.
-    pub fn run(mut self, drain: Drain) -> io::Result<()> {
+    /// Serves until a signal has come and the drain is over, then runs `last`.
+    pub fn run(mut self, drain: Drain, last: impl Future<Output = ()>) -> io::Result<()> {
         let first = self.threads.remove(0);
         let mut others = Vec::new();
         for ports in self.threads {
@@ -160,14 +160,16 @@ impl Listeners {
             spawn_local(self.shutdown.clone().follow(self.signals, drain));
             work(first).await;
             // This runtime keeps the drain's clock, so it must outlive the other threads.
-            tokio::task::spawn_blocking(|| {
+            let joined = tokio::task::spawn_blocking(|| {
                 others.into_iter().try_for_each(|thread| {
                     thread
                         .join()
                         .map_err(|_| io::Error::other("a worker thread panicked"))?
                 })
             })
-            .await?
+            .await;
+            last.await;
+            joined?
         })
     }
 }

@@ -41,7 +41,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let store = (listeners.runtime()).block_on(settings.store.open(process.max_memory))?;
     announcements.push(announce::store(&store, &settings));
 
-    let gate = Gate::new(policy, store);
+    let gate = Gate::new(policy, store.clone());
     let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);
     let options = port_options(process, &gate, 1 + for_proxy + u64::from(grpc.is_some()));
     let service = envoy::Service::new(envoy_config, &settings.envoy, &gate, listeners.shutdown());
@@ -83,10 +83,11 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         follower.reloading(service),
     )?;
     announce::print(&announcements);
-    Ok(listeners.run(Drain {
+    let drain = Drain {
         delay: process.drain_delay,
         timeout: process.drain_timeout,
-    })?)
+    };
+    Ok(listeners.run(drain, store.release_leases())?)
 }
 
 /// `descriptors_each` is how many file descriptors one more connection on every port would take.

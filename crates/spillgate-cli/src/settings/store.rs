@@ -22,7 +22,7 @@ pub struct StoreSettings {
     #[arg(long, value_name = "NAME", default_value = "default")]
     pub namespace: String,
 
-    /// While the store is away: local (each node enforces the limit by itself), allow or deny
+    /// While the store is away: local (each node enforces the limit by itself), share (each keeps to 10% of it, or as in share:25%), allow or deny
     #[arg(long, value_name = "POLICY", default_value = "local")]
     pub on_store_error: OnStoreError,
 

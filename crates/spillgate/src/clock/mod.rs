@@ -33,6 +33,16 @@ impl Clock {
         }
     }
 
+    /// Microseconds since some moment, on a clock that nobody sets.
+    #[cfg(feature = "_shared")]
+    #[inline(always)]
+    pub fn monotonic(&self) -> u64 {
+        match self {
+            Self::System(clock) => clock.monotonic(),
+            Self::Manual(clock) => clock.micros(),
+        }
+    }
+
     /// Finishes `delay` microseconds from now. Sleepers are woken in order of their deadlines.
     pub fn sleep(&self, delay: u64) -> Sleep {
         let timers = match self {

@@ -49,6 +49,12 @@ impl SystemClock {
             .wrapping_add(self.offset.load(Ordering::Relaxed))
     }
 
+    #[cfg(feature = "_shared")]
+    #[inline(always)]
+    pub(super) fn monotonic(&self) -> u64 {
+        self.counter_micros(self.counter.raw())
+    }
+
     #[inline(always)]
     fn counter_micros(&self, ticks: u64) -> u64 {
         ((u128::from(ticks) * u128::from(self.scale)) >> 64) as u64

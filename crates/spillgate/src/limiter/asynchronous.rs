@@ -6,7 +6,7 @@ use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::store::memory::Item;
 #[cfg(feature = "_shared")]
-use crate::store::shared::{Member, SharedStore};
+use crate::store::shared::{Leases, Member, SharedStore};
 use crate::{
     Decision, Decisions, Error, Key, Limit, Limiter, MemoryStore, Receipt, Request, Store,
 };
@@ -29,6 +29,9 @@ pub struct AsyncLimiter {
     store: Store,
     /// On the store's own memory, which stands in for a shared store during an outage.
     local: Limiter,
+    /// Set if it is leased, and on a shared store.
+    #[cfg(feature = "_shared")]
+    leases: Option<std::sync::Arc<Leases>>,
 }
 
 impl From<Limiter> for AsyncLimiter {
@@ -39,7 +42,41 @@ impl From<Limiter> for AsyncLimiter {
 
 impl AsyncLimiter {
     pub(crate) fn on(store: Store, local: Limiter) -> Self {
-        Self { store, local }
+        Self {
+            store,
+            local,
+            #[cfg(feature = "_shared")]
+            leases: None,
+        }
+    }
+
+    /// The same limiter, made for a store that is far away: a busy key takes quota from the store
+    /// in advance, and spends it from memory. Leased and exact limiters share their usage. On the
+    /// memory store it changes nothing.
+    ///
+    /// The window algorithms keep their bound. A token bucket may admit, in any span, what it gains
+    /// in a span one lease longer: a tenth of the period, but from 0.5 to 10 s and at most half the
+    /// period. What one node holds another cannot spend, so a little less than the limit may get
+    /// through, and the figures in a decision are as of the last renewal. Call
+    /// `Store::release_leases` before exiting.
+    ///
+    /// ```
+    /// # use spillgate::{Limit, Store};
+    /// # let store = Store::memory();
+    /// let limiter = store.limiter("api", Limit::sliding_counter("10000/min".parse()?)).leased()?;
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// For a leaky bucket, whose even spacing cannot be leased. One that is set later, by
+    /// [`set_limit`](Self::set_limit) or [`with_limit`](Self::with_limit), stays exact.
+    pub fn leased(self) -> Result<Self, Error> {
+        self.limit().ensure_leasable()?;
+        Ok(Self {
+            #[cfg(feature = "_shared")]
+            leases: (self.store.shared.as_ref()).map(|shared| shared.leases().clone()),
+            ..self
+        })
     }
 
     /// The store that it keeps usage in.
@@ -66,7 +103,10 @@ impl AsyncLimiter {
     /// See [`Limiter::with_limit`].
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
-        Self::on(self.store.clone(), self.local.with_limit(limit))
+        Self {
+            local: self.local.with_limit(limit),
+            ..self.clone()
+        }
     }
 
     /// See [`Limiter::request`].
@@ -74,7 +114,11 @@ impl AsyncLimiter {
     pub fn request(&self, key: impl Key) -> Request<'_, Self> {
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.store.shared {
-            return Request::new(self, shared.digest(&key));
+            let digest = match &self.leases {
+                Some(leases) => leases.digest(shared, &key),
+                None => shared.digest(&key),
+            };
+            return Request::new(self, digest);
         }
         Request::new(self, self.local.request(key).key)
     }
@@ -144,6 +188,10 @@ impl AsyncLimiter {
         #[cfg(feature = "_shared")]
         if let Some(shared) = shared_store_of(requests)? {
             let members: Vec<_> = requests.iter().map(Request::member).collect();
+            if requests.iter().any(Request::is_leased) {
+                let is_leased = |index: usize| requests[index].is_leased();
+                return Ok(Box::pin(shared.check_batch_leased(&members, is_leased)).await);
+            }
             return Ok(Box::pin(shared.check_batch(&members)).await);
         }
         Ok(check_batch(requests, |request| {
@@ -161,6 +209,12 @@ impl AsyncLimiter {
             .map(|request| if wait { request.waiting() } else { *request }.filed());
         #[cfg(feature = "_shared")]
         if let Some(shared) = shared_store_of(requests)? {
+            if let ([request], Op::Check) = (requests, op)
+                && let Some(decision) =
+                    if wait { request.waiting() } else { *request }.check_lease()
+            {
+                return Ok(Decisions(smallvec::smallvec![decision]));
+            }
             return Box::pin(async move {
                 let set = Set::new(each)?;
                 let members = set.members().map(|(first, item)| Member {
@@ -168,6 +222,12 @@ impl AsyncLimiter {
                     item,
                 });
                 let members: smallvec::SmallVec<[_; 2]> = members.collect();
+                if requests.iter().any(Request::is_leased) {
+                    let leased = set.members().map(|(first, _)| requests[first].is_leased());
+                    let leased: smallvec::SmallVec<[_; 8]> = leased.collect();
+                    let decisions = shared.decide_leased(op, &members, |index| leased[index]);
+                    return Ok(set.answer(Box::pin(decisions).await));
+                }
                 Ok(set.answer(shared.decide_all(op, &members).await))
             })
             .await;
@@ -238,6 +298,21 @@ impl<'a> Request<'a, AsyncLimiter> {
     }
 
     #[cfg(feature = "_shared")]
+    fn is_leased(&self) -> bool {
+        self.limiter.leases.is_some()
+    }
+
+    /// The check, if a lease can decide it.
+    #[cfg(feature = "_shared")]
+    #[inline(always)]
+    fn check_lease(&self) -> Option<Decision> {
+        let (leases, copy) = (self.limiter.leases.as_ref()?, &mut None);
+        let terms = self.limiter.local.terms_in(copy);
+        let may_wait = self.patience(&terms.limit).room > 0;
+        leases.check(self.key, terms, self.cost, may_wait)
+    }
+
+    #[cfg(feature = "_shared")]
     fn member(&self) -> Member {
         Member {
             key: self.key,
@@ -249,6 +324,16 @@ impl<'a> Request<'a, AsyncLimiter> {
         // Boxed, so that a call on the memory store does not carry a large future.
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {
+            if op == Op::Check
+                && let Some(decision) = self.check_lease()
+            {
+                return Ok(decision);
+            }
+            if self.is_leased() && matches!(op, Op::Check | Op::Peek) {
+                let decide =
+                    async move { shared.decide_leased(op, &[self.member()], |_| true).await[0] };
+                return Ok(Box::pin(decide).await);
+            }
             return Box::pin(shared.apply(op, self.member())).await;
         }
         let (store, item) = self.filed();

@@ -197,7 +197,7 @@ impl Limiter {
 
     /// Borrows the terms, from `copy` if they have changed.
     #[inline(always)]
-    fn terms_in<'a>(&'a self, copy: &'a mut Option<Terms>) -> &'a Terms {
+    pub(super) fn terms_in<'a>(&'a self, copy: &'a mut Option<Terms>) -> &'a Terms {
         if self.0.has_changed.load(Ordering::Acquire) {
             self.changed_terms(copy)
         } else {

@@ -75,7 +75,10 @@ impl Rule {
 
 impl BoundRule {
     pub(super) fn new(rule: &Rule, store: &Store, tallies: Arc<Tallies>) -> Self {
-        let limiter = |limit| store.limiter(&rule.name, limit);
+        let limiter = |limit| match store.limiter(&rule.name, limit) {
+            limiter if rule.is_leased => limiter.leased().expect("checked when the rule was read"),
+            limiter => limiter,
+        };
         let usages = Vec::from_iter(rule.distinct_limits().into_iter().map(limiter));
         let bind = |&limit: &Limit, is_alone: bool| {
             let usage = usages

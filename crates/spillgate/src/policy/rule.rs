@@ -33,6 +33,7 @@ pub struct Rule {
     tier_by_key: HashMap<Vec<u8>, Tier>,
     pub(super) exempt_networks: NetworkSet,
     pub(super) is_shadow: bool,
+    pub(super) is_leased: bool,
 }
 
 /// Which of a rule's sets of limits applies to a client.
@@ -131,6 +132,7 @@ impl Rule {
             tier_by_key: HashMap::default(),
             exempt_networks: NetworkSet::default(),
             is_shadow: false,
+            is_leased: false,
         }
     }
 
@@ -250,6 +252,9 @@ impl fmt::Display for Rule {
         }
         if let exempt @ [_, ..] = self.exempt_networks.list() {
             write!(f, "; exempt: {}", list(exempt, ", "))?;
+        }
+        if self.is_leased {
+            f.write_str("; leased from a shared store")?;
         }
         if self.is_shadow {
             f.write_str("; shadow, so it never rejects")?;

@@ -66,6 +66,14 @@ impl Store {
         StoreBuilder::default()
     }
 
+    /// Gives back what this process holds in [leases](AsyncLimiter::leased), and waits until the
+    /// store has it or has failed. Call it before exiting. Any later check asks the store.
+    pub async fn release_leases(&self) {
+        if let Some(shared) = &self.shared {
+            shared.release_leases().await;
+        }
+    }
+
     /// How a shared store is doing; `None` for the memory store.
     pub fn shared_stats(&self) -> Option<SharedStats> {
         self.shared.as_ref().map(|shared| shared.stats())

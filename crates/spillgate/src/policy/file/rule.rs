@@ -5,12 +5,13 @@ use http::HeaderName;
 use super::node::{Node, Parsed, Value};
 use super::{conditions, limits};
 use crate::http::Network;
+use crate::limit::choose;
 use crate::policy::key::{KeySource, header_name};
 use crate::policy::rule::{Cost, Rule, Tier};
 use crate::policy::words::{quoted, suggest};
 use crate::{Algorithm, Limit, parse_duration};
 
-pub(super) const FIELDS: [&str; 17] = [
+pub(super) const FIELDS: [&str; 18] = [
     "name",
     "match",
     "key",
@@ -28,6 +29,7 @@ pub(super) const FIELDS: [&str; 17] = [
     "exempt_keys",
     "exempt_networks",
     "shadow",
+    "sync",
 ];
 
 pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
@@ -70,6 +72,9 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
     if rule.conditions.descriptor.is_some() {
         suits_envoy(table, &rule)?;
     }
+    if let Some(node) = table.get("sync") {
+        rule.is_leased = is_leased(node, &rule)?;
+    }
     Ok(rule)
 }
 
@@ -104,6 +109,14 @@ fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
         }
     }
     Ok(())
+}
+
+fn is_leased(node: &Node, rule: &Rule) -> Parsed<bool> {
+    let is_leased = node.parse_with(|text| choose("sync", text, &["exact", "lease"]))? == "lease";
+    for limit in rule.tiers.iter().flatten().filter(|_| is_leased) {
+        limit.ensure_leasable().map_err(|cause| node.fault(cause))?;
+    }
+    Ok(is_leased)
 }
 
 /// Names go into headers, metrics and stores, so they keep to characters that are safe in all.

@@ -222,6 +222,29 @@ impl MemoryStore {
     }
 }
 
+/// What a shared store needs of its stand-in.
+#[cfg(feature = "_shared")]
+impl MemoryStore {
+    /// The bytes that it may fill.
+    pub(crate) fn budget(&self) -> usize {
+        self.0.room.budget
+    }
+
+    /// Counts memory that is kept elsewhere toward the cap: `after` bytes, where there were `before`.
+    pub(crate) fn account(&self, before: usize, after: usize) {
+        self.0.room.account(before, after);
+    }
+
+    /// The same usage, held to another limit of the same algorithm and period.
+    pub(crate) fn terms_under(&self, terms: Terms, limit: Limit) -> Terms {
+        Terms {
+            limit,
+            index: self.0.room.index_of(limit),
+            ..terms
+        }
+    }
+}
+
 /// Checks or peeks at distinct keys, all or nothing. They may be in different stores.
 pub(crate) fn decide_all(
     op: Op,

@@ -19,7 +19,7 @@ const SMALL_TABLE: usize = 4096;
 /// The store's budget of bytes.
 pub(super) struct Room {
     /// Less than the cap, by enough for a table and its successor to exist side by side.
-    budget: usize,
+    pub budget: usize,
     /// The budget of one shard, if all were equal.
     share: usize,
     /// Kept apart from `used`, which changes far more often, since every decision reads it.

@@ -122,6 +122,7 @@ impl StoreBuilder {
             outage: Fallback::new(self.on_store_error, local.clone()),
             digester: Digester::new(&self.secret),
             local: local.clone(),
+            leases: Default::default(),
         };
         Ok(Store {
             local,
@@ -139,6 +140,7 @@ impl StoreBuilder {
                 self.namespace
             )));
         }
+        self.on_store_error.validated()?;
         if self.timeout < Duration::from_millis(1) {
             return Err(Error::invalid("the store timeout must be at least 1 ms"));
         }

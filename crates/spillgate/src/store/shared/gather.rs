@@ -44,7 +44,7 @@ struct Lane {
 
 pub(super) struct Gatherer {
     backend: Box<dyn Backend>,
-    runtime: Handle,
+    pub runtime: Handle,
     timeout: Duration,
     clock: Option<ManualClock>,
     lanes: Box<[Mutex<Lane>]>,
@@ -92,6 +92,11 @@ impl Gatherer {
 
     pub fn is_healthy(&self) -> bool {
         self.lanes_down.load(Relaxed) == 0
+    }
+
+    /// Whether a job for this key would be sent.
+    pub fn can_reach(&self, member: &Member) -> bool {
+        self.is_healthy() || self.lane(self.lane_of(member)).failure.is_none()
     }
 
     pub fn lane_of(&self, member: &Member) -> usize {

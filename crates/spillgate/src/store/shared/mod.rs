@@ -8,13 +8,14 @@ mod across;
 mod builder;
 mod digest;
 mod gather;
+mod lease;
 mod outage;
 mod remembered;
 pub(super) mod wire;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::{BoxFuture, join_all};
 use smallvec::{SmallVec, smallvec};
@@ -23,6 +24,7 @@ pub use self::builder::StoreBuilder;
 use self::digest::Digester;
 use self::gather::Gatherer;
 pub(super) use self::gather::within;
+pub(crate) use self::lease::Leases;
 pub use self::outage::OnStoreError;
 use self::remembered::Remembered;
 use self::wire::{Call, Job, StateKey};
@@ -100,6 +102,12 @@ pub struct SharedStats {
     pub degraded: u64,
     /// Requests rejected from memory, with no round trip.
     pub remembered: u64,
+    /// Decisions made from a lease, with no round trip.
+    pub leased: u64,
+    /// Keys that are busy enough just now to be tracked for leases.
+    pub lease_keys: usize,
+    /// Memory that leases take, which counts toward the cap.
+    pub lease_bytes: usize,
 }
 
 pub(crate) struct SharedStore {
@@ -108,6 +116,7 @@ pub(crate) struct SharedStore {
     outage: outage::Fallback,
     digester: Digester,
     local: MemoryStore,
+    leases: OnceLock<Arc<Leases>>,
 }
 
 impl SharedStore {
@@ -120,12 +129,16 @@ impl SharedStore {
     }
 
     pub fn stats(&self) -> SharedStats {
+        let leases = self.lease_totals();
         SharedStats {
             healthy: self.gatherer.is_healthy(),
             calls: self.gatherer.calls.load(Relaxed),
             errors: self.gatherer.errors.load(Relaxed),
             degraded: self.outage.decisions.load(Relaxed),
             remembered: self.remembered.hits.load(Relaxed),
+            leased: leases.decisions,
+            lease_keys: leases.keys,
+            lease_bytes: leases.bytes,
         }
     }
 
@@ -155,6 +168,7 @@ impl SharedStore {
                 }
                 let answers = run().await;
                 self.remembered.forget(&member);
+                self.revise_leases(op, &member);
                 answers?[0].ok_or_else(|| Error::store(wire::DAMAGED))
             }
         }
@@ -164,7 +178,9 @@ impl SharedStore {
     pub fn cancel(&self, member: Member, receipt: Receipt) {
         self.remembered.forget(&member);
         if receipt.degraded {
-            let _ = self.local.apply(Op::Cancel(receipt), &member.item);
+            let _ = self
+                .local
+                .apply(Op::Cancel(receipt), &self.outage.stand_in(&member));
         } else {
             self.gatherer.cancel(member, receipt);
         }

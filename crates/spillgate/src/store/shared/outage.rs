@@ -11,7 +11,7 @@ use crate::algorithm::Op;
 use crate::decision::{DecisionList, NEVER};
 use crate::limit::choose;
 use crate::rate::SECOND;
-use crate::store::memory;
+use crate::store::memory::{self, Item};
 use crate::{Decision, Error, MemoryStore};
 
 /// What a node does while its shared store is away. Such decisions are
@@ -22,6 +22,9 @@ pub enum OnStoreError {
     /// Enforce the whole limit on this node alone. Clients that it knew to be blocked stay blocked.
     #[default]
     Local,
+    /// As `Local`, but keep to this percentage of each limit, from 1 to 100, rounded up to whole
+    /// units. It is written `share:25%`; plain `share` is 10%.
+    Share(u8),
     /// Admit everything.
     Allow,
     /// Reject everything, with a retry time of one second.
@@ -30,11 +33,12 @@ pub enum OnStoreError {
 
 impl fmt::Display for OnStoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Local => "local",
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-        })
+        match self {
+            Self::Local => f.pad("local"),
+            Self::Share(percent) => f.pad(&format!("share:{percent}%")),
+            Self::Allow => f.pad("allow"),
+            Self::Deny => f.pad("deny"),
+        }
     }
 }
 
@@ -42,16 +46,39 @@ impl FromStr for OnStoreError {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        choose(
-            "outage policy",
-            text,
-            &[Self::Local, Self::Allow, Self::Deny],
-        )
+        let (name, share) = text.split_once(':').unzip();
+        let names = ["local", "share", "allow", "deny"];
+        match (
+            choose("outage policy", name.unwrap_or(text), &names)?,
+            share,
+        ) {
+            ("share", None) => Ok(Self::Share(10)),
+            ("share", Some(share)) => {
+                let percent = share.trim().strip_suffix('%');
+                let percent = percent.and_then(|number| number.trim().parse().ok());
+                Self::Share(percent.unwrap_or(0)).validated()
+            }
+            (name, Some(_)) => Err(Error::invalid(format!("{name} takes no percentage"))),
+            ("allow", None) => Ok(Self::Allow),
+            ("deny", None) => Ok(Self::Deny),
+            (_, None) => Ok(Self::Local),
+        }
+    }
+}
+
+impl OnStoreError {
+    pub(super) fn validated(self) -> Result<Self, Error> {
+        match self {
+            Self::Share(0 | 101..) => Err(Error::invalid(
+                "a share is a whole percentage from 1 to 100, as in share:25%",
+            )),
+            _ => Ok(self),
+        }
     }
 }
 
 pub(super) struct Fallback {
-    policy: OnStoreError,
+    pub policy: OnStoreError,
     local: MemoryStore,
     pub decisions: AtomicU64,
 }
@@ -86,12 +113,20 @@ impl Fallback {
             each.collect()
         };
         let mut decisions: DecisionList = match self.policy {
-            OnStoreError::Local => blocked.unwrap_or_else(|| {
+            OnStoreError::Local | OnStoreError::Share(_) => blocked.unwrap_or_else(|| {
                 let items: SmallVec<[_; 2]> = members
                     .iter()
-                    .map(|member| (&self.local, member.item))
+                    .map(|member| (&self.local, self.stand_in(member)))
                     .collect();
-                memory::decide_all(op, min_delay, &items)
+                let mut decisions = memory::decide_all(op, min_delay, &items);
+                for (decision, Member { item, .. }) in decisions.iter_mut().zip(members) {
+                    // What is too dear for a share can pass once the store is back.
+                    let can_pass = item.cost.max(1) <= item.terms.limit.capacity;
+                    if decision.retry_after == NEVER && can_pass {
+                        decision.retry_after = SECOND;
+                    }
+                }
+                decisions
             }),
             OnStoreError::Allow => alike(|remaining| Decision {
                 remaining,
@@ -109,9 +144,24 @@ impl Fallback {
         decisions
     }
 
+    /// The request as this node enforces it by itself.
+    pub fn stand_in(&self, Member { item, .. }: &Member) -> Item {
+        let OnStoreError::Share(percent) = self.policy else {
+            return *item;
+        };
+        let mut limit = item.terms.limit;
+        for units in [&mut limit.rate.count, &mut limit.capacity] {
+            *units = (*units * u64::from(percent)).div_ceil(100);
+        }
+        Item {
+            terms: self.local.terms_under(item.terms, limit),
+            ..*item
+        }
+    }
+
     /// A forced charge, or the refund of a charge that was made here.
     pub fn charge(&self, op: Op, member: &Member) -> Decision {
-        let mut decision = self.local.apply(op, &member.item);
+        let mut decision = self.local.apply(op, &self.stand_in(member));
         mark_degraded(&mut decision);
         self.decisions.fetch_add(1, Relaxed);
         decision
