@@ -135,6 +135,23 @@ impl Server {
         })
     }
 
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Runs a load other than wrk, and returns what that printed and the server's CPU time.
+    pub fn under(&self, program: &Path, args: &[&str]) -> Result<(String, Duration)> {
+        let cpu_before = self.cpu_time()?;
+        let output = pinned(CLIENT_CORE, program).args(args).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "the load failed: {complaint}");
+        Ok((
+            String::from_utf8(output.stdout)?,
+            self.cpu_time()? - cpu_before,
+        ))
+    }
+
     fn cpu_time(&self) -> Result<Duration> {
         let mut nanos = 0;
         for thread in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
@@ -155,17 +172,19 @@ impl Drop for Server {
 impl Run {
     /// The median of each figure.
     pub fn median(runs: &[Self]) -> Self {
-        let median = |figure: fn(&Self) -> f64| {
-            let mut figures: Vec<_> = runs.iter().map(figure).collect();
-            figures.sort_by(f64::total_cmp);
-            figures[figures.len() / 2]
-        };
+        let median = |figure: fn(&Self) -> f64| median(runs.iter().map(figure).collect());
         Self {
             rate: median(|run| run.rate),
             cpu_micros: median(|run| run.cpu_micros),
             refused: median(|run| run.refused),
         }
     }
+}
+
+/// The middle one.
+pub fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 fn pinned(core: &str, program: &Path) -> Command {

@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
 
+mod envoy;
 mod footprint;
 mod http;
 mod layer;
@@ -22,6 +23,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("rules", rules::run),
     ("http", http::run),
     ("proxy", proxy::run),
+    ("envoy", envoy::run),
     ("replay", replay::speed),
 ];
 

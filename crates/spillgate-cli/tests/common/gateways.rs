@@ -1,4 +1,4 @@
-//! Real nginx, Caddy and Traefik, on the configurations under deploy/.
+//! Real nginx, Caddy, Traefik and Envoy, on the configurations under deploy/.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -63,6 +63,20 @@ impl Gateway {
         gateway
     }
 
+    pub fn envoy(config: &str, ports: &[(u16, SocketAddr)], token: Option<&str>) -> Self {
+        let mut command = Command::new("envoy");
+        command.args([
+            "-c",
+            "envoy.yaml",
+            "--disable-hot-restart",
+            "--concurrency",
+            "1",
+        ]);
+        command.env_remove("SPILLGATE_TOKEN");
+        command.envs(token.map(|token| ("SPILLGATE_TOKEN", token)));
+        Self::start(command, &[("envoy.yaml", config)], ports)
+    }
+
     fn start(mut command: Command, files: &[(&str, &str)], ports: &[(u16, SocketAddr)]) -> Self {
         let directory = TempDir::new().unwrap();
         let (address, _reserved) = reserve_port();
@@ -88,8 +102,8 @@ impl Gateway {
 fn with_ports(text: &str, ports: &[(u16, SocketAddr)]) -> String {
     let pieces = text.split(':').map(|piece| {
         let real = (ports.iter()).find_map(|(shipped, real)| {
-            let rest = piece.strip_prefix(&shipped.to_string())?;
-            Some(format!("{}{rest}", real.port()))
+            let (space, rest) = piece.split_once(&shipped.to_string())?;
+            matches!(space, "" | " ").then(|| format!("{space}{}{rest}", real.port()))
         });
         real.unwrap_or_else(|| piece.to_owned())
     });

@@ -186,15 +186,14 @@ impl<'a> Claims<'a> {
     }
 
     async fn settle_in_steps(&mut self) -> Result<bool, Error> {
-        if self.0.len() > MAX_REQUESTS {
+        if self.are_too_many() {
             return Err(Error::invalid(format!(
-                "a call may meet at most {MAX_REQUESTS} limits, not {}",
-                self.0.len()
+                "a call may meet at most {MAX_REQUESTS} limits"
             )));
         }
         self.settle_unconditional().await?;
         let is_admitted = self.settle_asked().await?;
-        self.settle_shadows(is_admitted).await?;
+        self.settle_shadows().await?;
         Ok(is_admitted)
     }
 
@@ -242,12 +241,8 @@ impl<'a> Claims<'a> {
     }
 
     /// Each shadow rule is decided as if it alone were added to the enforced ones.
-    async fn settle_shadows(&mut self, is_admitted: bool) -> Result<(), Error> {
-        let way = if is_admitted {
-            Way::CheckAll
-        } else {
-            Way::Peek
-        };
+    async fn settle_shadows(&mut self) -> Result<(), Error> {
+        let way = self.way_if_admitted(Way::CheckAll);
         let of_one_rule = |a: &Claim<'_>, b: &Claim<'_>| matches!((a.rule(), b.rule()), (Some(a), Some(b)) if std::ptr::eq(a, b));
         for claims in self.0.chunk_by_mut(of_one_rule) {
             decide(claims, Part::Shadow, way).await?;
@@ -258,6 +253,10 @@ impl<'a> Claims<'a> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn are_too_many(&self) -> bool {
+        self.0.len() > MAX_REQUESTS
     }
 
     fn way_if_admitted(&self, way: Way) -> Way {

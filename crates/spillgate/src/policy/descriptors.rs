@@ -90,7 +90,8 @@ impl Enforcer {
             .and_then(|text| str::from_utf8(text).ok()?.parse().ok());
         for &index in positions {
             let (rule, bound) = (&policy.rules[index], &self.rules[index]);
-            if let Some(key) = policy.descriptor_key(rule, entries)
+            if !claims.are_too_many()
+                && let Some(key) = policy.descriptor_key(rule, entries)
                 && !client.is_some_and(|client| policy.exempts(rule, client))
                 && let Tier::Limited(tier) = rule.tier_for(&key, None)
             {

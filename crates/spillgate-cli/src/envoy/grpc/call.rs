@@ -45,9 +45,9 @@ impl Failure {
         Self { code, message }
     }
 
-    /// As opposed to a caller that left, or a question whose answer is no.
+    /// As opposed to a caller that left.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self.code, CANCELLED | NOT_FOUND)
+        self.code != CANCELLED
     }
 }
 

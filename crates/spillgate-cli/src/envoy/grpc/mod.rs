@@ -7,12 +7,11 @@ mod health;
 mod reflection;
 mod schema;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::RecvStream;
@@ -59,11 +58,11 @@ pub fn listen(
         refused_calls: Alarm::default(),
         refused_connections: Alarm::default(),
     });
-    let timeout: Duration = options.timeouts.head;
+    let timeout = options.timeouts.head;
     options.plain_http = false;
     // Every caller is a proxy, and speaks for many.
     options.is_shared_peer = Arc::new(|_| true);
-    let address: SocketAddr = listeners.listen(address, options, move || {
+    let address = listeners.listen(address, options, move || {
         let server = Rc::new(Server {
             port: Arc::clone(&port),
             patience: Patience::new(timeout),
@@ -149,6 +148,8 @@ impl Server {
         call.finish(outcome.as_ref().err(), head.headers);
         if let Err(failure) = outcome
             && failure.is_refusal()
+            // No request waits on health or reflection.
+            && !head.uri.path().starts_with("/grpc.")
             && let Some(count) = self.port.refused_calls.raise()
         {
             tracing::error!(
