@@ -90,6 +90,10 @@ fn a_fault_is_given_with_its_file_line_and_cause() {
     ] {
         assert_fails(check(file(descriptors)), &format!("a.yaml:{fault}"));
     }
+    assert_fails(
+        check("domain:\u{a0}d\ndescriptors: []"),
+        "line 1 has a non-breaking space",
+    );
     for text in ["", "# nothing\n", "---\n", "descriptors: []", "domain: ''"] {
         assert_fails(check(text), "a.yaml:1: the file needs a `domain`");
     }

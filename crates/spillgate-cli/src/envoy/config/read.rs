@@ -88,7 +88,15 @@ impl Reader {
         let placed = |remark: Remark| format!("{name}:{}: {}", remark.line, remark.text);
         let outcome = self.document(text);
         (self.config.warnings).extend(self.warnings.drain(..).map(placed));
-        outcome.map_err(|fault| anyhow::Error::msg(placed(fault)))
+        outcome.map_err(|mut fault| {
+            // Pasting leaves these, and the parser may stumble only on the next line.
+            let is_odd =
+                |line: &str| !line.trim_start().starts_with('#') && line.contains('\u{a0}');
+            if let Some(index) = text.lines().take(fault.line).position(is_odd) {
+                fault.text += &format!("; line {} has a non-breaking space", index + 1);
+            }
+            anyhow::Error::msg(placed(fault))
+        })
     }
 
     fn document(&mut self, text: &str) -> Parsed<()> {
