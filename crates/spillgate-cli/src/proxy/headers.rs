@@ -8,6 +8,7 @@ use http::header::{
 };
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, request, response};
+use smallvec::SmallVec;
 
 use super::failure::Failure;
 use crate::problem::Problem;
@@ -243,7 +244,7 @@ fn media_type_starts_with(headers: &HeaderMap, prefix: &str) -> bool {
 
 fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(Role) -> bool) {
     let unwanted = (headers.keys()).filter(|name| is_unwanted(role(name.as_str())));
-    for name in unwanted.cloned().collect::<Vec<_>>() {
+    for name in unwanted.cloned().collect::<SmallVec<[_; 4]>>() {
         headers.remove(name);
     }
 }

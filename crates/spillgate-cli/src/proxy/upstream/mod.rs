@@ -95,7 +95,9 @@ impl Upstream {
             };
             *request.method_mut() = head.method.clone();
             *request.uri_mut() = head.uri.clone();
-            *request.headers_mut() = head.headers.clone();
+            // The original goes and the copy stays, since hyper reuses the room in what it gets.
+            let copy = head.headers.clone();
+            *request.headers_mut() = std::mem::replace(&mut head.headers, copy);
             match link {
                 Link::Http1(_) if upload.length().is_none() => {
                     // hyper would take a GET of unknown length for one without a body.
