@@ -1,5 +1,6 @@
 //! Reusing connections, and what happens when one turns out to be dead.
 
+use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
 
@@ -46,7 +47,8 @@ fn a_connection_that_the_upstream_has_closed_is_not_used() {
     let (proxy, upstream) = set_up(&[]);
     let (mut client, mut service) = warm(&proxy, &upstream);
     for method in ["GET", "POST"].repeat(20) {
-        drop(service);
+        // Dropping it would close it late while another test, starting a process, holds a copy.
+        service.stream.get_ref().shutdown(Shutdown::Both).unwrap();
         client.write(Request::new(method, "/").body("hi").to_bytes());
         service = upstream.accept();
         Seen::read(&mut service);
