@@ -4,6 +4,7 @@
 
 mod envoy;
 mod footprint;
+mod hazelcast;
 mod http;
 mod layer;
 mod library;
@@ -24,6 +25,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("http", http::run),
     ("proxy", proxy::run),
     ("envoy", envoy::run),
+    ("hazelcast", hazelcast::run),
     ("replay", replay::speed),
 ];
 

@@ -1,6 +1,7 @@
 //! The handle that users hold.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,15 +9,15 @@ use tokio::sync::watch;
 
 use crate::connection::Connection;
 use crate::link::Identity;
-use crate::protocol::data::Key;
 use crate::protocol::frame::MAX_MESSAGE_BYTES;
 use crate::protocol::request::Request;
 use crate::routes::Status;
-use crate::{Error, ErrorKind, Processor, Refusal, cluster};
+use crate::{Error, ErrorKind, Key, Processor, Refusal, cluster};
 
 /// A client of one cluster. Clones share its connections, which close when the last is dropped.
 #[derive(Clone)]
 pub struct Client {
+    id: u128,
     status: watch::Receiver<Status>,
 }
 
@@ -39,12 +40,20 @@ impl Client {
         } else {
             Status::Starting
         });
+        // The system seeds this, so no two processes agree, whatever seeds they give their own.
+        let random = RandomState::new();
+        let id = u128::from(random.hash_one(0)) << 64 | u128::from(random.hash_one(1));
         let identity = Identity {
-            client_id: fastrand::u128(..),
+            client_id: id,
             cluster_name: cluster_name.into(),
         };
         tokio::spawn(cluster::supervise(seeds, identity, publisher));
-        Self { status }
+        Self { id, status }
+    }
+
+    /// The random number by which members know this client.
+    pub fn id(&self) -> u128 {
+        self.id
     }
 
     /// Runs `processor` with `request` on the entry `key` of `map`, and returns its result once the
@@ -58,14 +67,13 @@ impl Client {
     pub async fn execute(
         &self,
         map: &str,
-        key: &[u8],
+        key: Key<'_>,
         processor: Processor,
         request: &[u8],
     ) -> Result<Bytes, Error> {
-        if map.len() + key.len() + request.len() > MAX_MESSAGE_BYTES {
+        if map.len() + key.bytes.len() + request.len() > MAX_MESSAGE_BYTES {
             return Err(refused("a request to Hazelcast is over 16 MiB"));
         }
-        let key = &Key::new(key);
         let (connection, partition) = match self.route(key) {
             Some(route) => route?,
             None => self.wait_for_route(key).await?,
@@ -88,8 +96,23 @@ impl Client {
         }
     }
 
+    /// For each connected member that owns a partition, a [`Key::group`] that it owns.
+    pub fn group_of_each_member(&self) -> Vec<u16> {
+        let Status::Up(routes) = &*self.status.borrow() else {
+            return Vec::new();
+        };
+        let group_of = |member| {
+            (0..=u16::MAX).take(routes.owners.len()).find(|&group| {
+                let partition = Key { group, bytes: &[] }.partition(routes.partition_count());
+                (routes.owners[partition as usize].as_ref())
+                    .is_some_and(|owner| Arc::ptr_eq(owner, member))
+            })
+        };
+        routes.connections.iter().filter_map(group_of).collect()
+    }
+
     /// `None` while the client is starting.
-    fn route(&self, key: &Key) -> Option<Result<(Arc<Connection>, u32), Error>> {
+    fn route(&self, key: Key<'_>) -> Option<Result<(Arc<Connection>, u32), Error>> {
         match &*self.status.borrow() {
             Status::Starting => None,
             Status::Down(cause) => Some(Err(cause.clone())),
@@ -107,7 +130,7 @@ impl Client {
         }
     }
 
-    async fn wait_for_route(&self, key: &Key) -> Result<(Arc<Connection>, u32), Error> {
+    async fn wait_for_route(&self, key: Key<'_>) -> Result<(Arc<Connection>, u32), Error> {
         _ = self
             .status
             .clone()

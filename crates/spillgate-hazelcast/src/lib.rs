@@ -2,12 +2,13 @@
 //! a key, with bytes in and bytes out.
 //!
 //! ```no_run
-//! use spillgate_hazelcast::{Client, Processor};
+//! use spillgate_hazelcast::{Client, Key, Processor};
 //!
 //! # async fn example() -> Result<(), spillgate_hazelcast::Error> {
 //! let client = Client::start(["127.0.0.1:5701"], "dev");
 //! let counter = Processor { factory_id: 7001, class_id: 1 };
-//! let reply = client.execute("counters", b"alice", counter, &1_i64.to_be_bytes()).await?;
+//! let key = Key { group: 0, bytes: b"alice" };
+//! let reply = client.execute("counters", key, counter, &1_i64.to_be_bytes()).await?;
 //! # Ok(()) }
 //! ```
 //!
@@ -28,4 +29,4 @@ mod routes;
 
 pub use client::Client;
 pub use error::{Error, ErrorKind, Refusal};
-pub use protocol::data::Processor;
+pub use protocol::data::{Key, Processor};

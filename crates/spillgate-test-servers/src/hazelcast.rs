@@ -59,6 +59,33 @@ impl Cluster {
         self
     }
 
+    /// Adds JVM options, for the members that start from now on.
+    pub fn add_java_options(&mut self, options: &str) {
+        self.java_options = format!("{} {options}", self.java_options);
+    }
+
+    /// Leaves Spillgate's jar off the members that start from now on.
+    pub fn leave_out_the_jar(&mut self) {
+        self.add_java_options(&format!("-classpath {PROJECT}/target/lib/hazelcast.jar"));
+    }
+
+    /// Fetches another release of Hazelcast, for the members that start from now on.
+    pub fn use_release(&mut self, version: &str) {
+        let status = Command::new("mvn")
+            .args(["--batch-mode", "--quiet", "dependency:copy"])
+            .arg(format!("-Dartifact=com.hazelcast:hazelcast:{version}"))
+            .current_dir(PROJECT)
+            .status();
+        assert!(
+            status.is_ok_and(|status| status.success()),
+            "cannot fetch Hazelcast {version}"
+        );
+        self.add_java_options(&format!(
+            "-classpath {PROJECT}/target/spillgate-hazelcast.jar:\
+             {PROJECT}/target/dependency/hazelcast-{version}.jar"
+        ));
+    }
+
     /// Adds jars or folders, separated by `:`, to the members' class path.
     pub fn classpath(mut self, entries: &str) -> Self {
         self.classpath = format!("{}:{entries}", self.classpath);
@@ -99,6 +126,11 @@ impl Cluster {
         self.wait_until_safe();
     }
 
+    /// The id of a running member's process.
+    pub fn process_id(&self, member: usize) -> u32 {
+        self.process(member).id()
+    }
+
     /// Kills a member without warning, as a crash would.
     pub fn kill(&mut self, member: usize) {
         assert!(
@@ -109,12 +141,12 @@ impl Cluster {
 
     /// Suspends a member, which keeps its connections open and answers nothing.
     pub fn freeze(&self, member: usize) {
-        self.signal(member, "STOP");
+        self.process(member).signal("STOP");
     }
 
     /// Lets a frozen member go on.
     pub fn thaw(&self, member: usize) {
-        self.signal(member, "CONT");
+        self.process(member).signal("CONT");
     }
 
     /// Waits until the running members form one cluster in which every partition has its backup.
@@ -163,9 +195,9 @@ impl Cluster {
         Process::spawn(&mut command, &self.places[member].port)
     }
 
-    fn signal(&self, member: usize, signal: &str) {
+    fn process(&self, member: usize) -> &Process {
         let process = self.places[member].process.as_ref();
-        process.expect("the member does not run").signal(signal);
+        process.expect("the member does not run")
     }
 }
 

@@ -70,6 +70,10 @@ impl Process {
         );
     }
 
+    pub fn id(&self) -> u32 {
+        self.server.id()
+    }
+
     pub fn has_exited(&mut self) -> bool {
         !matches!(self.server.try_wait(), Ok(None))
     }

@@ -18,6 +18,7 @@ mod settings;
 mod shutdown;
 mod sticky_sessions;
 mod store_outage;
+mod two_nodes;
 
 use std::process::Command;
 

@@ -6,8 +6,6 @@ const NO_PARTITION_HASH: [u8; 4] = [0; 4];
 const BYTE_ARRAY: [u8; 4] = (-12_i32).to_be_bytes();
 const DATA_SERIALIZABLE: [u8; 4] = (-2_i32).to_be_bytes();
 const IDENTIFIED: [u8; 1] = [1];
-const PAYLOAD_OFFSET: usize = 8;
-const HASH_SEED: u32 = 0x0100_0193;
 
 /// A Java class on the members: an `EntryProcessor` that is `IdentifiedDataSerializable`, reads its
 /// request with one `readByteArray()`, and returns a `byte[]` that is never null.
@@ -34,17 +32,29 @@ impl Processor {
     }
 }
 
-/// A map key, serialized as a Java `byte[]`.
-pub(crate) struct Key(pub(super) Vec<u8>);
+/// A map key: a Java `byte[]` that names its own partition, as a `PartitionAware` key does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key<'a> {
+    /// Keys of one group share a partition. Groups fill the partitions in turn.
+    pub group: u16,
+    /// The key itself. Always give the same bytes the same group.
+    pub bytes: &'a [u8],
+}
 
-impl Key {
-    pub(crate) fn new(key: &[u8]) -> Self {
-        Self([&NO_PARTITION_HASH, &BYTE_ARRAY, &length(key), key].concat())
+impl Key<'_> {
+    /// A hash of 0 would tell members to hash the bytes instead.
+    fn partition_hash(self) -> u32 {
+        u32::from(self.group) + 1
     }
 
-    pub(crate) fn partition(&self, partition_count: u32) -> u32 {
-        let hash = mur3::murmurhash3_x86_32(&self.0[PAYLOAD_OFFSET..], HASH_SEED).cast_signed();
-        hash.checked_abs().unwrap_or(0).cast_unsigned() % partition_count
+    pub(crate) fn partition(self, partition_count: u32) -> u32 {
+        self.partition_hash() % partition_count
+    }
+
+    /// Hands `write` the parts of this key's serialized form.
+    pub(super) fn serialize(self, write: impl FnOnce(&[&[u8]])) {
+        let hash = self.partition_hash().to_be_bytes();
+        write(&[&hash, &BYTE_ARRAY, &length(self.bytes), self.bytes]);
     }
 }
 

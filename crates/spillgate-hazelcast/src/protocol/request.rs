@@ -24,7 +24,7 @@ pub(crate) enum Request<'a> {
     Ping,
     Execute {
         map: &'a str,
-        key: &'a Key,
+        key: Key<'a>,
         partition: u32,
         processor: Processor,
         request: &'a [u8],
@@ -79,7 +79,7 @@ impl Request<'_> {
                 first_frame(0, partition.cast_signed(), &THREAD_ID);
                 frame::put(out, 0, &[map.as_bytes()]);
                 processor.serialize(request, |parts| frame::put(out, 0, parts));
-                frame::put(out, FINAL, &[&key.0]);
+                key.serialize(|parts| frame::put(out, FINAL, parts));
             }
         }
     }

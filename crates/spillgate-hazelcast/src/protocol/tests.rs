@@ -5,7 +5,6 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use super::Malformed;
-use super::data::Key;
 use super::frame::{
     self, BEGIN, END, EVENT, FINAL, MAX_MESSAGE_BYTES, NULL, Splitter, UNFRAGMENTED,
 };
@@ -27,8 +26,13 @@ fn message(kind: i32, call_id: u64, flags: u16, fields: &[u8], rest: &[(u16, &[u
     out
 }
 
+fn byte_array(bytes: &[u8]) -> Vec<u8> {
+    let header = [0, -12, bytes.len() as i32].map(i32::to_be_bytes);
+    [header.as_flattened(), bytes].concat()
+}
+
 pub(crate) fn result(call_id: u64, bytes: &[u8]) -> Vec<u8> {
-    message(EXECUTE + 1, call_id, 0, &[0], &[(0, &Key::new(bytes).0)])
+    message(EXECUTE + 1, call_id, 0, &[0], &[(0, &byte_array(bytes))])
 }
 
 const OPEN: (u16, &[u8]) = (BEGIN, &[]);
@@ -180,7 +184,7 @@ fn a_message_that_never_ends_is_refused() {
 
 #[test]
 fn a_result_must_be_a_whole_byte_array() {
-    let array = Key::new(b"abc").0;
+    let array = byte_array(b"abc");
     let string = [&[0, 0, 0, 0, 255, 255, 255, 245], &array[8..]].concat();
     for frame in [
         (NULL, &[][..]),
@@ -228,5 +232,4 @@ fn requests_and_partitions_match_the_official_clients() {
         ping,
         b"\x16\0\0\0\0\xe0\0\x0b\0\0\x01\0\0\0\0\0\0\0\xff\xff\xff\xff"
     );
-    assert_eq!(Key::new(&[1, 2, 3]).partition(271), 263);
 }

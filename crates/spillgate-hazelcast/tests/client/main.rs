@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use spillgate_hazelcast::{Client, Error, ErrorKind, Processor, Refusal};
+use spillgate_hazelcast::{Client, Error, ErrorKind, Key, Processor, Refusal};
 use spillgate_test_servers::hazelcast::{CLUSTER_NAME, Cluster};
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
@@ -15,6 +15,10 @@ const COUNTER: Processor = Processor {
     class_id: 1,
 };
 const SPILLGATE_FACTORY: i32 = i32::from_be_bytes(*b"SPLG");
+const ANY_KEY: Key = Key {
+    group: 0,
+    bytes: b"key",
+};
 const KEYS: u32 = 256;
 
 struct Counted {
@@ -26,10 +30,15 @@ struct Counted {
 }
 
 async fn add(client: &Client, key: u32, amount: i64) -> Result<Counted, Error> {
-    // Keys of every length, as the hash treats the last bytes apart.
-    let key = key.to_string().repeat(1 + key as usize % 4) + &format!("/{key}");
+    let group = key as u16;
+    let bytes = &key.to_be_bytes();
     let reply = client
-        .execute("counts", key.as_bytes(), COUNTER, &amount.to_be_bytes())
+        .execute(
+            "counts",
+            Key { group, bytes },
+            COUNTER,
+            &amount.to_be_bytes(),
+        )
         .await?;
     Ok(Counted {
         count: i64::from_be_bytes(reply[..8].try_into().unwrap()),
@@ -218,14 +227,14 @@ async fn pipelines_calls_and_names_the_cause_of_a_refusal() {
             vec![0; request_bytes],
         );
         let error = client
-            .execute("counts", b"key", processor, &request)
+            .execute("counts", ANY_KEY, processor, &request)
             .await
             .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Refused(why), "{error}");
     }
 
     let thrown = client
-        .execute("counts", b"key", COUNTER, b"short")
+        .execute("counts", ANY_KEY, COUNTER, b"short")
         .await
         .unwrap_err();
     assert_eq!(thrown.kind(), ErrorKind::Unknown);
@@ -235,7 +244,7 @@ async fn pipelines_calls_and_names_the_cause_of_a_refusal() {
     );
 
     let large = client
-        .execute("counts", b"key", COUNTER, &vec![0; 4 << 20])
+        .execute("counts", ANY_KEY, COUNTER, &vec![0; 4 << 20])
         .await
         .unwrap();
     assert_eq!(large[..8], [0; 8]);

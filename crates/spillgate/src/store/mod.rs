@@ -1,5 +1,7 @@
 //! Where usage is kept. A store makes a decision atomic, and nothing more.
 
+#[cfg(feature = "hazelcast")]
+mod hazelcast;
 pub(crate) mod memory;
 #[cfg(feature = "redis")]
 mod redis;

@@ -11,5 +11,7 @@ mod memory {
     behaviour_suite!(bed = crate::bed::Bed::memory());
 }
 
+#[cfg(feature = "hazelcast")]
+mod hazelcast;
 #[cfg(feature = "redis")]
 mod redis;

@@ -149,6 +149,11 @@ impl StoreBuilder {
 
     fn backend(&self, url: &str) -> Result<Box<dyn Backend>, Error> {
         match url.split_once("://").map(|(scheme, _)| scheme) {
+            #[cfg(feature = "hazelcast")]
+            Some("hazelcast") => Ok(Box::new(crate::store::hazelcast::Hazelcast::open(
+                url,
+                &self.namespace,
+            )?)),
             #[cfg(feature = "redis")]
             Some(scheme) if scheme.starts_with("redis") || scheme.starts_with("valkey") => {
                 Ok(Box::new(crate::store::redis::Redis::open(

@@ -80,7 +80,7 @@ impl Gatherer {
     pub async fn make_first_contact(self: &Arc<Self>) -> Result<(), Error> {
         match self.call(0, &[], self.timeout.max(FIRST_CONTACT)).await {
             Err(Failure::Misconfigured(error)) => return Err(error),
-            Err(failure) => (0..LANES).for_each(|lane| self.trip(lane, &failure)),
+            Err(failure) => (0..self.backend.lanes()).for_each(|lane| self.trip(lane, &failure)),
             Ok(_) => {}
         }
         Ok(())
@@ -103,7 +103,7 @@ impl Gatherer {
         if self.backend.is_one_server() {
             0
         } else {
-            member.state_key().lane()
+            member.state_key().lane() % self.backend.lanes()
         }
     }
 

@@ -23,6 +23,7 @@ use smallvec::{SmallVec, smallvec};
 pub use self::builder::StoreBuilder;
 use self::digest::Digester;
 use self::gather::Gatherer;
+#[cfg(feature = "redis")]
 pub(super) use self::gather::within;
 pub(crate) use self::lease::Leases;
 pub use self::outage::OnStoreError;
@@ -41,6 +42,11 @@ pub(super) const LANES: usize = 64;
 pub(super) trait Backend: Send + Sync + 'static {
     /// Whether one call can reach the keys of every lane, atomically. False while that is unknown.
     fn is_one_server(&self) -> bool;
+
+    /// How many lanes a cluster uses: a divisor of [`LANES`]. Fewer lanes make fuller calls.
+    fn lanes(&self) -> usize {
+        LANES
+    }
 
     /// Runs the call at most once, and returns the reply. It needs no deadline of its own, and may
     /// be dropped at any point. A call with no keys asks whether the lane's server is there.

@@ -1,44 +1,35 @@
 package io.spillgate.hazelcast;
 
-import com.hazelcast.map.EntryProcessor;
-import com.hazelcast.map.ExtendedMapEntry;
 import com.hazelcast.nio.ObjectDataInput;
 import com.hazelcast.nio.ObjectDataOutput;
-import com.hazelcast.nio.serialization.IdentifiedDataSerializable;
 import java.io.IOException;
+import java.util.ArrayList;
+import java.util.List;
 import java.util.Map;
-import java.util.concurrent.TimeUnit;
 
 /**
- * Writes finished state to an entry.
+ * Writes finished state to a backup.
  *
  * <p>By default a backup runs the owner's processor again, and would reach another result on its
  * own clock. The owner hands it one of these instead.
  */
-final class BackupProcessor
-    implements EntryProcessor<byte[], byte[], byte[]>, IdentifiedDataSerializable {
+final class BackupProcessor extends Processor {
   private static final long serialVersionUID = 1L;
 
-  private byte[] state;
-  private long ttlMillis;
+  private String map;
+  private transient List<Changes.Write> writes;
 
   BackupProcessor() {}
 
-  /** A null state removes the entry. Hazelcast reads a TTL of 0 as "for ever". */
-  BackupProcessor(byte[] state, long ttlMillis) {
-    this.state = state;
-    this.ttlMillis = ttlMillis;
+  BackupProcessor(String map, List<Changes.Write> writes) {
+    this.map = map;
+    this.writes = writes;
   }
 
   @Override
-  public byte[] process(Map.Entry<byte[], byte[]> entry) {
-    ((ExtendedMapEntry<byte[], byte[]>) entry).setValue(state, ttlMillis, TimeUnit.MILLISECONDS);
+  public byte[] process(Map.Entry<byte[], Object> entry) {
+    new Partition(member, map, entry).apply(writes, true);
     return null;
-  }
-
-  @Override
-  public int getFactoryId() {
-    return SpillgateFactory.FACTORY_ID;
   }
 
   @Override
@@ -48,13 +39,21 @@ final class BackupProcessor
 
   @Override
   public void writeData(ObjectDataOutput out) throws IOException {
-    out.writeByteArray(state);
-    out.writeLong(ttlMillis);
+    out.writeString(map);
+    out.writeInt(writes.size());
+    for (Changes.Write write : writes) {
+      out.writeByteArray(write.key());
+      out.writeByteArray(write.value());
+      out.writeLong(write.ttlSeconds());
+    }
   }
 
   @Override
   public void readData(ObjectDataInput in) throws IOException {
-    state = in.readByteArray();
-    ttlMillis = in.readLong();
+    map = in.readString();
+    writes = new ArrayList<>();
+    for (int left = in.readInt(); left > 0; left--) {
+      writes.add(new Changes.Write(in.readByteArray(), in.readByteArray(), in.readLong()));
+    }
   }
 }

@@ -19,6 +19,9 @@ public final class SpillgateFactory implements DataSerializerHook, DataSerializa
   static final int FACTORY_ID = 0x53504c47;
 
   static final int BACKUP_PROCESSOR = 1;
+  static final int LIMIT_PROCESSOR = 2;
+
+  private final String misfit = Partition.misfit();
 
   @Override
   public int getFactoryId() {
@@ -32,11 +35,15 @@ public final class SpillgateFactory implements DataSerializerHook, DataSerializa
 
   @Override
   public IdentifiedDataSerializable create(int classId) {
+    if (misfit != null) {
+      throw new HazelcastSerializationException(misfit);
+    }
     return switch (classId) {
+      case LIMIT_PROCESSOR -> new LimitProcessor();
       case BACKUP_PROCESSOR -> new BackupProcessor();
       default -> throw new HazelcastSerializationException(
-          "this member's spillgate-hazelcast.jar has no class " + classId
-              + ": give every member the jar from the client's version of Spillgate");
+          "this member's spillgate-hazelcast.jar is of another version (it has no class " + classId
+              + "): give every member the jar from this node's version of Spillgate");
     };
   }
 }

@@ -1,0 +1,58 @@
+//! Hazelcast, on real members. Tests that leave the members as they were share one cluster.
+
+mod inspector;
+mod members;
+mod stored;
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use spillgate_test_servers::hazelcast::Cluster;
+use tokio::time::{sleep, timeout};
+
+use crate::bed::Bed;
+
+/// Members look for expired entries every second, on backups too, instead of every five to ten.
+const PROMPT_EXPIRY: &str = "-Dhazelcast.internal.map.expiration.task.period.seconds=1 \
+     -Dhazelcast.internal.map.expiration.cleanup.operation.count=2000 \
+     -Dhazelcast.map.expiry.delay.seconds=1";
+
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+    let mut cluster = Cluster::reserve(3);
+    cluster.add_java_options(PROMPT_EXPIRY);
+    cluster.start_members(&[0, 1, 2]);
+    cluster
+});
+
+behaviour_suite!(
+    #[ignore = "needs Java and Maven: run scripts/test"]
+    bed = Bed::shared(&CLUSTER.url()).await
+);
+shared_suite!(
+    #[ignore = "needs Java and Maven: run scripts/test"]
+    url = &CLUSTER.url()
+);
+tests! { [#[ignore = "needs Java and Maven: run scripts/test"]] &CLUSTER;
+    hazelcast::stored {
+        stored_values_never_change
+        a_damaged_value_affects_its_key_alone
+        a_decision_on_a_long_log_writes_little
+        every_entry_outlives_its_usage_by_seconds
+        idle_entries_expire_and_live_ones_never_early
+        a_repeated_or_overtaken_call_charges_nothing
+        a_decision_takes_at_most_one_round_trip
+    }
+    hazelcast::members {
+        a_wrong_cluster_name_is_refused
+    }
+}
+
+async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let wait = async {
+        while !holds().await {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let outcome = timeout(Duration::from_secs(180), wait).await;
+    outcome.unwrap_or_else(|_| panic!("never true: {what}"));
+}

@@ -1,0 +1,179 @@
+package io.spillgate.hazelcast;
+
+import io.spillgate.hazelcast.Machine.Verdict;
+import java.nio.ByteBuffer;
+import java.time.Instant;
+import java.util.Arrays;
+import java.util.List;
+
+/**
+ * The steps of one round trip, on the keys of one partition.
+ * crates/spillgate/src/store/shared/wire.rs describes the request and the reply.
+ */
+final class Call {
+  private static final byte KIND_METER = 0;
+  private static final byte NO_METER = 0;
+  private static final byte DAMAGED = (byte) 255;
+  private static final int REPORT_SIZE = Short.BYTES + 6 * U56.BYTES;
+
+  /** With a {@code setSize}, it is the first of that many that are decided all or nothing. */
+  private record Step(int key, Ask ask, int times, int setSize) {}
+
+  /** The writes are yet to be made. */
+  record Outcome(byte[] reply, List<Changes.Write> writes) {}
+
+  private final Partition partition;
+  private final byte[][] keys;
+  private final byte[] kinds;
+  private final Step[] steps;
+  private final boolean isManualClock;
+  private final long now;
+
+  private final boolean[] isDamaged;
+  private final Machine[] machines;
+  private final ByteBuffer reply;
+
+  Call(Partition partition, byte[][] keys, ByteBuffer request) {
+    this.partition = partition;
+    this.keys = keys;
+    long manualTime = U56.get(request);
+    isManualClock = manualTime > 0;
+    now = isManualClock ? manualTime - 1 : memberTime();
+    final Ask[] asks = new Ask[request.getChar()];
+    steps = new Step[request.getChar()];
+    kinds = new byte[keys.length];
+    request.get(kinds);
+    for (int i = 0; i < asks.length; i++) {
+      asks[i] = Ask.read(request);
+    }
+    for (int i = 0; i < steps.length; i++) {
+      int key = request.getChar() - 1;
+      steps[i] = new Step(key, asks[request.getChar() - 1], request.getChar(), request.get());
+    }
+    isDamaged = new boolean[keys.length];
+    machines = new Machine[keys.length];
+    reply =
+        ByteBuffer.allocate(
+            U56.BYTES + keys.length * Meter.SIZE_WITH_HELD_UNITS + steps.length * REPORT_SIZE);
+  }
+
+  private static long memberTime() {
+    Instant now = Instant.now();
+    return now.getEpochSecond() * 1_000_000 + now.getNano() / 1000;
+  }
+
+  Outcome run() {
+    while (true) {
+      try {
+        return attempt();
+      } catch (DamagedValueException damage) {
+        // A page is read only when a step needs it. Start again, without its key.
+        isDamaged[Arrays.asList(keys).indexOf(damage.key)] = true;
+      }
+    }
+  }
+
+  private Outcome attempt() {
+    U56.put(reply.clear(), now);
+    for (int key = 0; key < keys.length; key++) {
+      load(key);
+    }
+    for (int first = 0; first < steps.length; first += steps[first].setSize) {
+      apply(first, first + steps[first].setSize);
+    }
+    Changes changes = new Changes(now, isManualClock);
+    for (int key = 0; key < keys.length; key++) {
+      if (machines[key] != null) {
+        machines[key].save(changes);
+      }
+    }
+    return new Outcome(Arrays.copyOf(reply.array(), reply.position()), changes.writes);
+  }
+
+  /** A damaged key gets no machine. */
+  private void load(int key) {
+    byte[] value = partition.get(keys[key]);
+    try {
+      machines[key] = isDamaged[key] ? null : machine(key, value);
+    } catch (DamagedValueException damage) {
+      machines[key] = null;
+    }
+    if (machines[key] instanceof Meter && value != null) {
+      reply.put(value);
+    } else {
+      reply.put(machines[key] == null ? DAMAGED : NO_METER);
+    }
+  }
+
+  private Machine machine(int key, byte[] value) {
+    return kinds[key] == KIND_METER
+        ? new Meter(keys[key], value, now)
+        : new Ledger(keys[key], value, now, partition);
+  }
+
+  /** Applies one set of steps. Only a check or a peek has more than one. */
+  private void apply(int first, int end) {
+    Step step = steps[first];
+    if (step.ask.op() == Ask.Op.RESET && machines[step.key] == null) {
+      machines[step.key] = machine(step.key, null);
+    }
+    for (int i = first; i < end; i++) {
+      if (machines[steps[i].key] == null) {
+        return;
+      }
+    }
+    Machine machine = machines[step.key];
+    switch (step.ask.op()) {
+      case CHECK, PEEK -> decide(first, end);
+      case CHARGE -> report(step, Verdict.NONE, machine.charge(step.ask, 0) ? 1 : 0);
+      case RESET -> {
+        report(step, Verdict.NONE, 0);
+        machine.reset(step.ask);
+      }
+      default -> {
+        machine.giveBack(step.ask);
+        report(step, Verdict.NONE, 0);
+      }
+    }
+  }
+
+  /** Admits a set as many times as it asks, or until one of its limits has no room. */
+  private void decide(int first, int end) {
+    Verdict[] verdicts = new Verdict[end - first];
+    int[] timesCharged = new int[end - first];
+    boolean admitted = steps[first].ask.op() == Ask.Op.CHECK;
+    int timesLeft = steps[first].times;
+    do {
+      long longest = steps[first].ask.leastDelay();
+      for (int i = first; i < end; i++) {
+        Verdict verdict = machines[steps[i].key].assess(steps[i].ask);
+        verdicts[i - first] = verdict;
+        admitted &= verdict.retryAfter() == 0;
+        longest = Math.max(longest, verdict.delay());
+      }
+      for (int i = first; admitted && i < end; i++) {
+        verdicts[i - first] = new Verdict(0, longest);
+        timesCharged[i - first] += machines[steps[i].key].charge(steps[i].ask, longest) ? 1 : 0;
+      }
+    } while (admitted && --timesLeft > 0);
+    for (int i = first; i < end; i++) {
+      report(steps[i], verdicts[i - first], timesCharged[i - first]);
+    }
+  }
+
+  /** A meter needs no report, as the client works out its decisions from the state that it had. */
+  private void report(Step step, Verdict verdict, int timesCharged) {
+    if (machines[step.key] instanceof Ledger ledger) {
+      long used = ledger.used(step.ask, ledger.at());
+      long oneMoreFree = Math.max(Math.min(used, step.ask.capacity()) - 1, 0);
+      U56.put(
+          reply.putShort((short) timesCharged),
+          verdict.retryAfter(),
+          verdict.delay(),
+          used,
+          ledger.onTheClock(ledger.waitFor(step.ask, ledger.at(), 0)),
+          ledger.onTheClock(ledger.waitFor(step.ask, ledger.at(), oneMoreFree)),
+          ledger.receipt);
+    }
+  }
+}
