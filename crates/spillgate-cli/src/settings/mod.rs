@@ -159,7 +159,7 @@ impl PolicySettings {
             Some(limit) => file.add_default_rule(limit, self.default_rule.max_delay),
             None => ensure!(
                 self.config.is_some() || has_other_limits,
-                "nothing to enforce: give --limit 100/min, --config FILE or --envoy-config PATH"
+                "nothing to enforce: give --limit 100/min or --config FILE, or --envoy-config PATH"
             ),
         }
         let proxies = self.trusted_proxies.iter().copied();
