@@ -21,8 +21,9 @@ const JAVA_OPTIONS: &str = "-Xms1g -Xmx1g -Djava.util.concurrent.ForkJoinPool.co
 const MEMBERS: usize = 3;
 const CALLERS: usize = 256;
 const MANY_KEYS: u32 = 100_000;
-/// Four JVMs take this long to compile their hot code on two busy cores.
-const WARM_UP: Duration = Duration::from_secs(45);
+/// By then the JVMs have compiled their hot code, and every key has an entry.
+const WARM_UP_DECISIONS: u64 = 1_000_000;
+const LONGEST_WARM_UP: Duration = Duration::from_secs(120);
 /// Contenders take turns, so that a disturbance hits them all.
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_millis(700);
@@ -60,13 +61,17 @@ pub fn run(arguments: &[String]) -> Result<()> {
     }
     // Bucket4j gets half of the time, however many algorithms there are.
     let (theirs, ours) = contenders.split_at(2);
-    let start = Instant::now();
-    while start.elapsed() < WARM_UP {
-        for side in [theirs, ours] {
-            for contender in side {
-                bench.load(contender, MANY_KEYS, ROUND * 4 / side.len() as u32)?;
+    let (start, mut decisions) = (Instant::now(), [0; 2]);
+    let is_cold = |decisions: [u64; 2]| decisions.iter().any(|made| *made < WARM_UP_DECISIONS);
+    while is_cold(decisions) && start.elapsed() < LONGEST_WARM_UP {
+        for (side, made) in [theirs, ours].iter().zip(&mut decisions) {
+            for contender in *side {
+                *made += bench.load(contender, MANY_KEYS, ROUND * 4 / side.len() as u32)?;
             }
         }
+    }
+    if is_cold(decisions) {
+        println!("The machine is too busy to warm up the JVMs, so these figures mean little.\n");
     }
     bench.compare(&contenders, MANY_KEYS)?;
     // Bucket4j can be told to gather the requests for one key.

@@ -53,11 +53,11 @@ pub async fn stored_values_never_change(cluster: &Cluster) {
     let key = |identity| format!("a965b044ba6e0237fe0a68b025c4aabb{identity}");
     let pinned = BTreeMap::from([
         (
-            key(""),
+            key("9dc04e882948bd2f"),
             format!("01{:014x}{:014x}{:014x}", start + 65, 3, 60_000_000 - 650),
         ),
         (
-            key(""),
+            key("eb8b1ad4116bc617"),
             format!(
                 "02{0:014x}{1:014x}{1:014x}{2:014x}{3:014x}",
                 start + 65,
@@ -67,7 +67,7 @@ pub async fn stored_values_never_change(cluster: &Cluster) {
             ),
         ),
         (
-            key(""),
+            key("0565ddbdb306c6b4"),
             format!(
                 "03{:016x}{:016x}{:016x}{:016x}{}",
                 start + 64,
@@ -78,7 +78,7 @@ pub async fn stored_values_never_change(cluster: &Cluster) {
             ),
         ),
         (
-            key("0000000000000000"),
+            key("0565ddbdb306c6b40000000000000000"),
             format!("04{}", String::from_iter((0..64).map(hit))),
         ),
     ]);
