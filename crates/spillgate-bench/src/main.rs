@@ -10,6 +10,7 @@ mod layer;
 mod library;
 mod load;
 mod proxy;
+mod redis;
 mod replay;
 mod rules;
 
@@ -26,6 +27,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("proxy", proxy::run),
     ("envoy", envoy::run),
     ("hazelcast", hazelcast::run),
+    ("redis", redis::run),
     ("replay", replay::speed),
 ];
 
