@@ -52,7 +52,10 @@ return {1, tokens - 1}";
 
 #[derive(Clone)]
 enum Contender {
-    Script { connection: MultiplexedConnection, hash: Rc<str> },
+    Script {
+        connection: MultiplexedConnection,
+        hash: Rc<str>,
+    },
     Spillgate(AsyncLimiter),
 }
 
@@ -61,7 +64,9 @@ impl Contender {
         Ok(match self {
             Self::Script { connection, hash } => {
                 let mut call = cmd("EVALSHA");
-                call.arg(&**hash).arg(1).arg(format!("{}:{key}", &hash[..4]));
+                call.arg(&**hash)
+                    .arg(1)
+                    .arg(format!("{}:{key}", &hash[..4]));
                 call.arg("1000000000").arg("0.000001");
                 call.query_async::<(u8, u64)>(connection).await?.0 == 1
             }
@@ -78,7 +83,9 @@ impl Contender {
 pub fn run(arguments: &[String]) -> Result<()> {
     let wanted = |table: &str| arguments.is_empty() || arguments.iter().any(|it| it == table);
     let server = Server::start();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     LocalSet::new().block_on(&runtime, async {
         let store = Store::builder().timeout(Duration::from_secs(10));
         let store = store.connect(&server.url()).await?;
@@ -107,13 +114,32 @@ pub fn run(arguments: &[String]) -> Result<()> {
 async fn contenders(server: &Server, store: &Store) -> Result<Vec<(String, Contender)>> {
     server.call::<()>("FLUSHALL");
     let no_delay = TcpSettings::default().set_nodelay(true);
-    let client = Client::open(server.url().into_connection_info()?.set_tcp_settings(no_delay))?;
-    let config = AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(CALLERS);
+    let client = Client::open(
+        server
+            .url()
+            .into_connection_info()?
+            .set_tcp_settings(no_delay),
+    )?;
+    let config = AsyncConnectionConfig::new()
+        .set_response_timeout(None)
+        .set_pipeline_buffer_size(CALLERS);
     let mut all = Vec::new();
     for (name, script) in [("usual script", USUAL_SCRIPT), ("lean script", LEAN_SCRIPT)] {
-        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
-        let hash: String = cmd("SCRIPT").arg("LOAD").arg(script).query_async(&mut connection).await?;
-        all.push((name.into(), Contender::Script { connection, hash: hash.into() }));
+        let mut connection = client
+            .get_multiplexed_async_connection_with_config(&config)
+            .await?;
+        let hash: String = cmd("SCRIPT")
+            .arg("LOAD")
+            .arg(script)
+            .query_async(&mut connection)
+            .await?;
+        all.push((
+            name.into(),
+            Contender::Script {
+                connection,
+                hash: hash.into(),
+            },
+        ));
     }
     for algorithm in Algorithm::ALL {
         let limit = match algorithm {
@@ -123,13 +149,21 @@ async fn contenders(server: &Server, store: &Store) -> Result<Vec<(String, Conte
             }
             _ => Limit::new(algorithm, Rate::per_minute(1_000_000_000)),
         };
-        all.push((algorithm.to_string(), Contender::Spillgate(store.limiter("bench", limit))));
+        all.push((
+            algorithm.to_string(),
+            Contender::Spillgate(store.limiter("bench", limit)),
+        ));
     }
     Ok(all)
 }
 
 /// Returns how many decisions were made, and how many of them were rejections.
-async fn load(contender: &Contender, callers: usize, keys: u32, time: Duration) -> Result<(u64, u64)> {
+async fn load(
+    contender: &Contender,
+    callers: usize,
+    keys: u32,
+    time: Duration,
+) -> Result<(u64, u64)> {
     let (end, is_over) = (Instant::now() + time, Rc::new(Cell::new(false)));
     let caller = |_| {
         let (mut contender, is_over) = (contender.clone(), is_over.clone());
@@ -158,12 +192,20 @@ async fn load(contender: &Contender, callers: usize, keys: u32, time: Duration) 
 }
 
 fn redis_cpu_seconds(server: &Server) -> Result<f64> {
-    Ok(server.info("used_cpu_user").parse::<f64>()? + server.info("used_cpu_sys").parse::<f64>()?)
+    Ok(
+        server.info("used_cpu_user").parse::<f64>()?
+            + server.info("used_cpu_sys").parse::<f64>()?,
+    )
 }
 
 fn own_cpu_seconds() -> Result<f64> {
     let statistics = fs::read_to_string("/proc/thread-self/schedstat")?;
-    Ok(statistics.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
+    Ok(statistics
+        .split(' ')
+        .next()
+        .unwrap_or_default()
+        .parse::<f64>()?
+        / 1e9)
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {
@@ -177,7 +219,11 @@ async fn compare(server: &Server, store: &Store, callers: usize, keys: u32) -> R
     // The first round fills the store.
     for round in 0..=ROUNDS {
         for ((_, contender), figures) in contenders.iter().zip(&mut figures) {
-            let (redis, own, start) = (redis_cpu_seconds(server)?, own_cpu_seconds()?, Instant::now());
+            let (redis, own, start) = (
+                redis_cpu_seconds(server)?,
+                own_cpu_seconds()?,
+                Instant::now(),
+            );
             let (decisions, rejections) = load(contender, callers, keys, ROUND).await?;
             ensure!(rejections == 0, "the limit is too low");
             let decisions = decisions as f64;
@@ -189,7 +235,9 @@ async fn compare(server: &Server, store: &Store, callers: usize, keys: u32) -> R
         }
     }
     let figures: Vec<_> = figures.into_iter().map(|each| each.map(median)).collect();
-    println!("| {callers} callers, keys: {keys} | Decisions/s | To usual | To lean | Client CPU µs each | Redis CPU µs each |");
+    println!(
+        "| {callers} callers, keys: {keys} | Decisions/s | To usual | To lean | Client CPU µs each | Redis CPU µs each |"
+    );
     println!("|---|--:|--:|--:|--:|--:|");
     for ((name, _), [rate, own, redis]) in contenders.iter().zip(&figures) {
         let (usual, lean) = (rate / figures[0][0], rate / figures[1][0]);
@@ -206,7 +254,10 @@ async fn latency(server: &Server, store: &Store) -> Result<()> {
         for ((_, contender), micros) in contenders.iter_mut().zip(&mut micros) {
             for _ in 0..100 {
                 let start = Instant::now();
-                ensure!(contender.admits(fastrand::u32(..1000)).await?, "the limit is too low");
+                ensure!(
+                    contender.admits(fastrand::u32(..1000)).await?,
+                    "the limit is too low"
+                );
                 micros.push(start.elapsed().as_secs_f64() * 1e6);
             }
         }
@@ -214,14 +265,20 @@ async fn latency(server: &Server, store: &Store) -> Result<()> {
     let micros: Vec<_> = micros.into_iter().map(median).collect();
     println!("| One caller | Median µs | To usual | To lean |\n|---|--:|--:|--:|");
     for ((name, _), own) in contenders.iter().zip(&micros) {
-        println!("| {name} | {own:.1} | {:.2}x | {:.2}x |", own / micros[0], own / micros[1]);
+        println!(
+            "| {name} | {own:.1} | {:.2}x | {:.2}x |",
+            own / micros[0],
+            own / micros[1]
+        );
     }
     println!();
     Ok(())
 }
 
 async fn flood(store: &Store) -> Result<()> {
-    println!("| Flood from one blocked client | Requests/s | Decided by Redis | Round trips |\n|---|--:|--:|--:|");
+    println!(
+        "| Flood from one blocked client | Requests/s | Decided by Redis | Round trips |\n|---|--:|--:|--:|"
+    );
     let time = Duration::from_secs(2);
     for algorithm in Algorithm::ALL {
         let limiter = store.limiter("flood", Limit::new(algorithm, "100/min".parse()?));
@@ -244,7 +301,10 @@ async fn memory(server: &Server, store: &Store) -> Result<()> {
     server.call::<()>("FLUSHALL");
     let log = store.limiter("log", Limit::sliding_log("100/min".parse()?));
     for _ in 0..100 {
-        ensure!(log.check("alice").await?.is_allowed(), "the limit is too low");
+        ensure!(
+            log.check("alice").await?.is_allowed(),
+            "the limit is too low"
+        );
     }
     let name: String = server.call("RANDOMKEY");
     let ours: f64 = server.call(&format!("MEMORY USAGE {name}"));
@@ -254,7 +314,10 @@ async fn memory(server: &Server, store: &Store) -> Result<()> {
     }
     let theirs: f64 = server.call("MEMORY USAGE alice");
     println!("| A log of 100 entries | Bytes | Ratio |\n|---|--:|--:|");
-    println!("| sorted set | {theirs} | 1.00x |\n| sliding-log | {ours} | {:.2}x |\n", ours / theirs);
+    println!(
+        "| sorted set | {theirs} | 1.00x |\n| sliding-log | {ours} | {:.2}x |\n",
+        ours / theirs
+    );
     Ok(())
 }
 
@@ -262,8 +325,10 @@ async fn memory(server: &Server, store: &Store) -> Result<()> {
 fn through_http(redis: &Server) -> Result<()> {
     let (binary, directory) = (spillgate_binary()?, tempfile::tempdir()?);
     let script = directory.path().join("requests.lua");
-    println!("| Through HTTP, 64 connections | Redis, decisions/s | Memory, decisions/s | Ratio \
-              | Redis store, server CPU µs each | Memory store, server CPU µs each |");
+    println!(
+        "| Through HTTP, 64 connections | Redis, decisions/s | Memory, decisions/s | Ratio \
+              | Redis store, server CPU µs each | Memory store, server CPU µs each |"
+    );
     println!("|---|--:|--:|--:|--:|--:|");
     for keys in [MANY_KEYS, 1] {
         redis.call::<()>("FLUSHALL");
@@ -276,7 +341,15 @@ fn through_http(redis: &Server) -> Result<()> {
         let start = |store: &str| {
             let address = free_address()?;
             let listen = address.to_string();
-            let args = ["serve", "--limit", "1000000000/min", "--listen", &listen, "--store", store];
+            let args = [
+                "serve",
+                "--limit",
+                "1000000000/min",
+                "--listen",
+                &listen,
+                "--store",
+                store,
+            ];
             load::Server::start(&binary, &args, directory.path(), address)
         };
         let servers = [start(&redis.url())?, start("memory")?];
@@ -286,12 +359,22 @@ fn through_http(redis: &Server) -> Result<()> {
                 runs.push(server.load(&script, 1)?);
             }
         }
-        ensure!(redis.call::<u64>("DBSIZE") > 0, "the server did not use Redis");
+        ensure!(
+            redis.call::<u64>("DBSIZE") > 0,
+            "the server did not use Redis"
+        );
         let [shared, memory] = runs.map(|runs| Run::median(&runs));
-        ensure!(shared.refused + memory.refused == 0.0, "the limit is too low");
+        ensure!(
+            shared.refused + memory.refused == 0.0,
+            "the limit is too low"
+        );
         println!(
             "| keys: {keys} | {:.0} | {:.0} | {:.2}x | {:.2} | {:.2} |",
-            shared.rate, memory.rate, shared.rate / memory.rate, shared.cpu_micros, memory.cpu_micros
+            shared.rate,
+            memory.rate,
+            shared.rate / memory.rate,
+            shared.cpu_micros,
+            memory.cpu_micros
         );
     }
     Ok(())

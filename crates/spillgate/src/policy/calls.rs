@@ -67,35 +67,68 @@ impl Enforcer {
         &self,
         calls: &[Call<'_, K>],
     ) -> Result<Vec<Option<Decision>>, Error> {
-        // Most calls ask one thing of the store, and each run of those goes to it together. The
-        // others are decided singly, at their place in the order.
+        // Most rules ask one thing of the store, and all their calls go to it together. Rules share
+        // no usage, so the calls of the others can follow.
         let mut simple = Vec::with_capacity(calls.len());
         let mut others = Vec::new();
         for (position, call) in calls.iter().enumerate() {
             let met = self
                 .resolve(call)
                 .map_err(|cause| Error::invalid(format!("call {}: {cause}", position + 1)))?;
+            let is_simple =
+                |rule: &Rule| !rule.is_shadow && rule.tiers.iter().all(|limits| limits.len() == 1);
             match met.tier {
-                Tier::Limited(tier) if met.limits().len() == 1 && !met.rule.is_shadow => {
+                Tier::Limited(tier) if is_simple(met.rule) => {
                     let tier = &self.rules[met.index].tiers[tier];
                     simple.extend(requests(tier, &met, Mode::Check));
                 }
                 _ => others.push(position),
             }
         }
+        let mut simple = AsyncLimiter::check_batch(&simple).await?.into_iter();
         let mut answers = Vec::with_capacity(calls.len());
-        let mut simple = &simple[..];
-        for position in others.into_iter().chain([calls.len()]) {
-            let run;
-            (run, simple) = simple.split_at(position - answers.len());
-            if !run.is_empty() {
-                answers.extend(AsyncLimiter::check_batch(run).await?.into_iter().map(Some));
-            }
-            if let Some(call) = calls.get(position..=position) {
-                answers.push(self.decide(call, Mode::Check).await?.decision());
+        for (position, answer) in others.iter().zip(self.decide_each(calls, &others).await?) {
+            answers.resize_with(*position, || simple.next());
+            answers.push(answer);
+        }
+        answers.extend(simple.map(Some));
+        Ok(answers)
+    }
+
+    /// Decides the calls at `positions`, each by itself.
+    async fn decide_each<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+        positions: &[usize],
+    ) -> Result<Vec<Option<Decision>>, Error> {
+        let decide = |position: &usize| self.decide(&calls[*position..=*position], Mode::Check);
+        let mut answers = Vec::with_capacity(positions.len());
+        // A shared store gathers calls that are made at once. Only a repeated key must wait its turn.
+        #[cfg(feature = "_shared")]
+        while answers.len() < positions.len() && self.is_shared() {
+            let rest = &positions[answers.len()..];
+            let mut seen = std::collections::HashSet::new();
+            let distinct = rest.iter().take(1024).take_while(|position| {
+                let met = self.resolve(&calls[**position]);
+                met.is_ok_and(|met| seen.insert((met.index, met.key.parts().collect::<Vec<_>>())))
+            });
+            let wave = &rest[..distinct.count().max(1)];
+            for verdict in futures_util::future::join_all(wave.iter().map(decide)).await {
+                answers.push(verdict?.decision());
             }
         }
+        for position in &positions[answers.len()..] {
+            answers.push(decide(position).await?.decision());
+        }
         Ok(answers)
+    }
+
+    #[cfg(feature = "_shared")]
+    fn is_shared(&self) -> bool {
+        let mut usages = self.rules.iter().flat_map(|rule| &rule.usages);
+        usages
+            .next()
+            .is_some_and(|usage| !usage.store().is_memory())
     }
 
     /// Forgets the key's usage under every limit and plan of the rule, and says whether it had any.

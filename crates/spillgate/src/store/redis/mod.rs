@@ -25,7 +25,15 @@ use super::shared::wire::Call;
 use super::shared::{Backend, Failure};
 use crate::Error;
 
-static MACHINES: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/machines.lua")));
+static MACHINES: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("lua/request.lua"),
+        include_str!("lua/shortcut.lua"),
+        include_str!("lua/meter.lua"),
+        include_str!("lua/ledger.lua"),
+        include_str!("lua/steps.lua"),
+    ))
+});
 static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/probe.lua")));
 
 /// Two nodes can point at each other for a moment while a slot changes hands.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, join_all};
 use smallvec::smallvec;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -193,13 +194,8 @@ impl Gatherer {
                 }
             }
             Err(Failure::KeysApart) if load.len() > 1 => {
-                for submission in load {
-                    let failure = self.lane(lane).failure.clone();
-                    match failure {
-                        Some(failure) => fail([submission], &failure),
-                        None => Box::pin(self.carry(lane, vec![submission])).await,
-                    }
-                }
+                let each = load.into_iter().map(|one| self.carry_alone(lane, one));
+                join_all(each).await;
             }
             Err(Failure::KeysApart) => fail(load, &Failure::KeysApart),
             Err(failure) => {
@@ -208,6 +204,10 @@ impl Gatherer {
                 fail(load, &failure);
             }
         }
+    }
+
+    fn carry_alone(self: &Arc<Self>, lane: usize, submission: Submission) -> BoxFuture<'_, ()> {
+        Box::pin(self.carry(lane, vec![submission]))
     }
 
     fn deliver(self: &Arc<Self>, Submission { job, caller }: Submission, answers: Answers) {

@@ -216,6 +216,7 @@ impl SharedStore {
                 .await)
                 .unwrap_or_else(|| self.decide_without_store(op, 0, members)),
         };
+        self.outage.count(&decisions);
         self.remembered.note(members, &decisions, asked);
         decisions
     }
@@ -287,9 +288,13 @@ impl SharedStore {
             let member = &[*member];
             *decision = match answers.as_ref().map(|answers| answers[index]) {
                 Ok(Some(decision)) => decision,
-                Err(Failure::KeysApart) => self.decide_all(Op::Check, member).await[0],
+                Err(Failure::KeysApart) => {
+                    *decision = self.decide_all(Op::Check, member).await[0];
+                    continue;
+                }
                 _ => self.decide_without_store(Op::Check, 0, member)[0],
             };
+            self.outage.count(&[*decision]);
             self.remembered.note(member, &[*decision], asked);
         }
     }

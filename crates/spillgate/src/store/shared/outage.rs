@@ -140,7 +140,6 @@ impl Fallback {
             }),
         };
         decisions.iter_mut().for_each(mark_degraded);
-        self.decisions.fetch_add(1, Relaxed);
         decisions
     }
 
@@ -156,6 +155,13 @@ impl Fallback {
         Item {
             terms: self.local.terms_under(item.terms, limit),
             ..*item
+        }
+    }
+
+    /// Counts a finished decision once, however many of its parts were decided here.
+    pub fn count(&self, decisions: &[Decision]) {
+        if decisions.iter().any(Decision::is_degraded) {
+            self.decisions.fetch_add(1, Relaxed);
         }
     }
 

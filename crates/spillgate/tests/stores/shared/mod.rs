@@ -1,6 +1,7 @@
 //! What every shared store must do. Each function here is a test, given the store's URL.
 
 pub mod nodes;
+pub mod outages;
 pub mod timelines;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -34,6 +35,19 @@ macro_rules! shared_suite {
                 a_remembered_rejection_blocks_the_sets_that_need_it
                 a_caller_that_leaves_while_booking_gives_its_turn_back
                 one_call_cannot_span_stores
+            }
+        }
+    };
+}
+
+/// `$server` makes a new [`outages::Stoppable`] each time.
+macro_rules! outage_suite {
+    ($(#[$attribute:meta])* server = $server:expr) => {
+        tests! { [$(#[$attribute])*] &$server;
+            shared::outages {
+                each_policy_answers_while_the_store_is_frozen
+                a_freeze_under_load_charges_nothing_twice
+                a_stall_of_our_own_is_no_outage
             }
         }
     };

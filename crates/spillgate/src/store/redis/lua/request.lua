@@ -1,0 +1,135 @@
+-- The meter and the ledger, as in algorithm/*.rs, which gives the reasons for what they do.
+-- store/shared/wire.rs describes the request (ARGV[1]) and the reply. Generated timelines hold this
+-- copy to the original.
+--
+-- The script is this file, then shortcut, meter, ledger and steps. This one reads the request and
+-- every key. Numbers are doubles, so every value stays below 2^53. `key` is an index into KEYS.
+
+local call, pack, read = redis.call, struct.pack, struct.unpack
+local byte, sub = string.byte, string.sub
+local KEYS = KEYS
+
+local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET = 1, 2, 3, 4, 6, 7
+local FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 1, 3, 4, 5, 6
+local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
+
+-- A ledger's header: form 3; bytes of an expiry and of a total; time; first, last and places in the
+-- array; the newest expiry and total; the sum of all counts.
+local HEADER, HEADER_AND_ENTRIES, HEADER_SIZE = '>BBBI7I4I4I4I7I7I7', '>BBBI7I4I4I4I7I7I7c0c0', 43
+-- A ledger up to this size is rewritten whole, and a longer one in place.
+local PIECE = 256
+local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
+local REPORT = '>HI7I7I7I7I7I7'
+
+-- floor((a * b + c) / d) and the remainder, for b, c and d below 2^45. A quotient above 2^53 is
+-- only approximate.
+local function muldiv(a, b, c, d)
+  local x = a * b + c
+  if x < EXACT then
+    local remainder = x % d
+    return (x - remainder) / d, remainder
+  end
+  local quotient, remainder = 0, 0
+  for shift = 49, 0, -7 do
+    x = remainder * 128 + math.floor(a / 2 ^ shift) % 128 * b
+    remainder = x % d
+    quotient = quotient * 128 + (x - remainder) / d
+  end
+  x = remainder + c
+  remainder = x % d
+  return quotient + (x - remainder) / d, remainder
+end
+
+local function width_for(value, width)
+  while width < 7 and value >= MODULUS[width] do width = width + 1 end
+  return width
+end
+
+local formats = {}
+local function entry_format(expiry_width, total_width)
+  local id = expiry_width * 8 + total_width
+  formats[id] = formats[id] or '>I' .. expiry_width .. 'I' .. total_width
+  return formats[id]
+end
+
+-- The fields of a ledger's header after its form, or nothing if the value is damaged.
+local function read_header(value)
+  if #value < HEADER_SIZE then return end
+  local form, expiry_width, total_width, time, first, last, places, expiry, total, count = read(HEADER, value)
+  if form == 3 and MODULUS[expiry_width] and MODULUS[total_width] and first >= 1 and first <= last
+    and last <= places + 1 and time < EXACT and expiry < EXACT and total < HORIZON and count < HORIZON
+    and (#value >= PIECE or #value >= HEADER_SIZE + places * (expiry_width + total_width))
+  then
+    return time, expiry_width, total_width, first, last, places, expiry, total, count
+  end
+end
+
+local request = ARGV[1]
+local now, ask_count, step_count, position = read('>I7HH', request)
+-- A key outlives its usage by a second or two, in case the clock steps back. A manual clock says
+-- nothing about real time, so its keys get an hour more.
+local margin = now > 0 and 3600 or 2
+if now > 0 then
+  now = now - 1
+else
+  local time = call('TIME')
+  now = time[1] * 1e6 + time[2]
+end
+
+local ttl_texts = {}
+local function ttl(wait)
+  local seconds = (wait - wait % 1e6) / 1e6 + margin
+  local text = ttl_texts[seconds] or string.format('%d', seconds)
+  ttl_texts[seconds] = text
+  return text
+end
+
+-- A ledger's key lives to the end of the eighth of a period in which its newest entry expires, so
+-- most writes can leave the TTL alone.
+local function kept_until(expiry, period)
+  return expiry + -expiry % ((period - period % 8) / 8)
+end
+
+local key_count = #KEYS
+local kinds = sub(request, position, position + key_count - 1)
+position = position + key_count
+
+-- What each key holds, or false. Of a ledger that may be long, only the first piece.
+local values
+if not kinds:find('\2', 1, true) then
+  values = call('MGET', unpack(KEYS))
+else
+  values = {}
+  for key = 1, key_count do
+    local value
+    if byte(kinds, key) == 2 then
+      value = redis.pcall('GETRANGE', KEYS[key], '0', '255')
+    else
+      value = call('MGET', KEYS[key])[1]
+    end
+    if type(value) == 'table' then
+      if not value.err:find('WRONGTYPE') then return value end
+      value = false
+    end
+    values[key] = value ~= '' and value
+  end
+end
+
+local asks = {}
+for i = 1, ask_count do
+  local op, algorithm, slots, count, period, capacity, cost, room, turn, min_delay, time, whole, fraction
+  op, algorithm, slots, count, period, capacity, cost, room, turn, min_delay, time, whole, fraction, position =
+    read('>BBHI7I7I7I7I7I7I7I7I7I7', request, position)
+  asks[i] = {
+    op = op, algorithm = algorithm, is_meter = algorithm >= TOKEN_BUCKET,
+    slots = slots, drain_rate = count > 0 and count or 1, period = period, capacity = capacity,
+    cost = cost, room = room, turn = turn, min_delay = min_delay,
+    receipt_time = time, receipt_whole = whole, receipt_fraction = fraction,
+    -- A leaky bucket qualifies if even the last place in it is near enough.
+    at_once = op == CHECK and room == 0 and min_delay == 0 and cost > 0
+      and (algorithm ~= LEAKY_BUCKET or (capacity - cost) * period / count * 1.000001 <= turn),
+  }
+end
+
+-- The time, then each key's part, then the reports.
+local reply = { pack('>I7', now) }

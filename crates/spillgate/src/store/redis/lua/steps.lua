@@ -1,0 +1,154 @@
+-- The steps that the shortcut has left. Each key is loaded once before the first, and written once
+-- after the last.
+
+for i = 1, ask_count do asks[i].machine = asks[i].is_meter and meter or ledger end
+
+local reply_size = key_count + 1
+-- For each key that must be written, the last ask that changed it.
+local changed_by = {}
+
+local function time_for(key)
+  local time = time_of[key]
+  return time > now and time or now
+end
+
+local function on_the_clock(wait, at)
+  return wait > 0 and wait + at - now or 0
+end
+
+-- Returns the retry time, which is 0 if the request is admitted, and its delay.
+local function assess(key, ask)
+  if ask.cost > ask.capacity or ask.capacity == 0 then return NEVER, 0 end
+  local wait_for, at = ask.machine.wait_for, time_for(key)
+  local delay = on_the_clock(wait_for(key, ask, at, ask.capacity - ask.cost), at)
+  local retry = delay > ask.room and delay - ask.room or 0
+  if delay > 0 and ask.room > 0 then
+    retry = math.max(retry, on_the_clock(wait_for(key, ask, at, MAX_USED - ask.cost), at))
+  end
+  if ask.algorithm == LEAKY_BUCKET then
+    delay = wait_for(key, ask, at, 0)
+    retry = math.max(retry, on_the_clock(delay - ask.turn, at))
+  end
+  return retry, retry == 0 and delay or 0
+end
+
+-- Returns how many times it charged, which is 0 or 1, and a ledger's receipt.
+local function charge(key, ask, delay)
+  local at = time_for(key)
+  local cost = math.min(ask.cost, MAX_USED - ask.machine.used(key, ask, at))
+  if cost <= 0 or ask.capacity == 0 then return 0, 0 end
+  local lead = ask.algorithm == LEAKY_BUCKET and delay or math.max(delay - (at - now), 0)
+  changed_by[key] = ask
+  return 1, ask.machine.charge(key, ask, at, lead, cost)
+end
+
+local function report(key, ask, retry, delay, times_charged, receipt)
+  if ask.machine == meter then return end
+  local at = time_for(key)
+  local used, reset, next_unit = ledger.used(key, ask, at), 0, 0
+  if used > 0 then
+    reset = ledger.wait_for(key, ask, at, 0) + at - now
+    next_unit = ledger.wait_for(key, ask, at, (used < ask.capacity and used or ask.capacity) - 1) + at - now
+  end
+  reply_size = reply_size + 1
+  reply[reply_size] = pack(REPORT, times_charged or 0, retry, delay, used > 0 and used or 0,
+    reset, next_unit, receipt or 0)
+end
+
+-- Requests that will not wait are charged in one piece, however many there are.
+local function check_at_once(key, ask, times)
+  local machine, cost, at = ask.machine, ask.cost, time_of[key]
+  if at < now then at = now end
+  local room = ask.capacity - machine.used(key, ask, at)
+  local admitted, receipt = times, 0
+  if room < times * cost then admitted = room > 0 and (room - room % cost) / cost or 0 end
+  if admitted > 0 then
+    changed_by[key], receipt = ask, machine.charge(key, ask, at, 0, admitted * cost)
+  end
+  if machine == ledger then report(key, ask, admitted < times and assess(key, ask) or 0, 0, admitted, receipt) end
+end
+
+-- Checks or peeks at a set of (key, ask) pairs, all or nothing.
+local function decide(set)
+  local admitted, longest = set[2].op == CHECK, set[2].min_delay
+  local verdicts = {}
+  for i = 1, #set, 2 do
+    local retry, delay = assess(set[i], set[i + 1])
+    verdicts[i], verdicts[i + 1] = retry, delay
+    admitted, longest = admitted and retry == 0, delay > longest and delay or longest
+  end
+  for i = 1, #set, 2 do
+    local key, ask = set[i], set[i + 1]
+    if admitted then
+      report(key, ask, 0, longest, charge(key, ask, longest))
+    else
+      report(key, ask, verdicts[i], verdicts[i + 1])
+    end
+  end
+end
+
+local function give_back(key, ask)
+  local machine, at, is_leaky = ask.machine, time_for(key), ask.algorithm == LEAKY_BUCKET
+  if ask.op == REFUND_NEWEST then
+    machine.refund_newest(key, ask, at)
+  else
+    machine.refund(key, ask, at, is_leaky or ask.op == CANCEL and machine.used(key, ask, at) >= ask.capacity)
+  end
+  if machine.used(key, ask, at) <= 0 then machine.clear(key) end
+  changed_by[key] = ask
+end
+
+for key = 1, key_count do
+  if not done[key] then
+    local value, machine = values[key], byte(kinds, key) == 0 and meter or ledger
+    if value then machine.load(key, value) else machine.clear(key) end
+    reply[key + 1] = not time_of[key] and '\255' or machine == meter and value or '\0'
+  end
+end
+
+while step_count > 0 do
+  local key, ask, times, set_size
+  key, ask, times, set_size, position = read('>HHHB', request, position)
+  ask, step_count = asks[ask], step_count - set_size
+  if done[key] then
+    for i = 1, set_size do reply[reply_size + i] = done[key + i - 1] end
+    reply_size, position = reply_size + set_size, position + 7 * (set_size - 1)
+  elseif set_size == 1 and ask.at_once then
+    if time_of[key] then check_at_once(key, ask, times) end
+  elseif ask.op <= PEEK then
+    local set, readable = { key, ask }, time_of[key]
+    for i = 2, set_size do
+      key, ask, position = read('>HHxxx', request, position)
+      set[2 * i - 1], set[2 * i], readable = key, asks[ask], readable and time_of[key]
+    end
+    for _ = 1, readable and times or 0 do decide(set) end
+  elseif ask.op == RESET then
+    if not time_of[key] then ask.machine.clear(key) end
+    report(key, ask, 0, 0)
+    ask.machine.clear(key)
+    changed_by[key] = ask
+  elseif time_of[key] and ask.op == CHARGE then
+    report(key, ask, 0, 0, charge(key, ask, 0))
+  elseif time_of[key] then
+    give_back(key, ask)
+    report(key, ask, 0, 0)
+  end
+end
+
+for key = 1, key_count do
+  local ask = changed_by[key]
+  if ask then
+    local at = time_of[key]
+    if at < now then at = now end
+    local wait = ask.machine.wait_for(key, ask, at, 0)
+    if wait == 0 then
+      call('DEL', KEYS[key])
+    elseif ask.is_meter then
+      meter.save(key, ttl(wait + at - now))
+    else
+      ledger.save(key, ttl(kept_until(at + wait, ask.period) - now))
+    end
+  end
+end
+
+return table.concat(reply)
