@@ -11,6 +11,7 @@ mod library;
 mod load;
 mod proxy;
 mod redis;
+mod redis_outages;
 mod replay;
 mod rules;
 
@@ -28,6 +29,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("envoy", envoy::run),
     ("hazelcast", hazelcast::run),
     ("redis", redis::run),
+    ("redis-outages", redis_outages::run),
     ("replay", replay::speed),
 ];
 

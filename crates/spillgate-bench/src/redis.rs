@@ -1,11 +1,11 @@
 //! The Redis store beside the usual way: one token-bucket script for each decision, pipelined over
 //! one connection. Both use the same server, and one client thread.
 //!
-//! An argument picks one table: `rate`, `latency`, `flood`, `memory` or `http`.
+//! An argument picks one table: `keys`, `hot`, `latency`, `flood`, `memory` or `http`.
 
-use std::cell::Cell;
 use std::fs;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -14,7 +14,6 @@ use redis::io::tcp::TcpSettings;
 use redis::{AsyncConnectionConfig, Client, IntoConnectionInfo, cmd};
 use spillgate::{Algorithm, AsyncLimiter, Limit, Rate, Store};
 use spillgate_test_servers::redis::Server;
-use tokio::task::{LocalSet, spawn_local};
 
 use crate::load::{self, Run, free_address, spillgate_binary};
 
@@ -54,7 +53,7 @@ return {1, tokens - 1}";
 enum Contender {
     Script {
         connection: MultiplexedConnection,
-        hash: Rc<str>,
+        hash: Arc<str>,
     },
     Spillgate(AsyncLimiter),
 }
@@ -86,11 +85,13 @@ pub fn run(arguments: &[String]) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    LocalSet::new().block_on(&runtime, async {
+    runtime.block_on(async {
         let store = Store::builder().timeout(Duration::from_secs(10));
         let store = store.connect(&server.url()).await?;
-        if wanted("rate") {
+        if wanted("keys") {
             compare(&server, &store, CALLERS, MANY_KEYS).await?;
+        }
+        if wanted("hot") {
             compare(&server, &store, CALLERS, 1).await?;
         }
         if wanted("latency") {
@@ -164,16 +165,16 @@ async fn load(
     keys: u32,
     time: Duration,
 ) -> Result<(u64, u64)> {
-    let (end, is_over) = (Instant::now() + time, Rc::new(Cell::new(false)));
+    let (end, is_over) = (Instant::now() + time, Arc::new(AtomicBool::new(false)));
     let caller = |_| {
         let (mut contender, is_over) = (contender.clone(), is_over.clone());
-        spawn_local(async move {
+        tokio::spawn(async move {
             let (mut decisions, mut rejections) = (0_u64, 0);
-            while !is_over.get() {
+            while !is_over.load(Relaxed) {
                 rejections += u64::from(!contender.admits(fastrand::u32(..keys)).await?);
                 decisions += 1;
                 if decisions % 16 == 0 {
-                    is_over.set(Instant::now() >= end);
+                    is_over.store(Instant::now() >= end, Relaxed);
                     // A remembered rejection never waits, and the others must get their turn.
                     if rejections > 0 {
                         tokio::task::yield_now().await;
@@ -250,7 +251,8 @@ async fn compare(server: &Server, store: &Store, callers: usize, keys: u32) -> R
 async fn latency(server: &Server, store: &Store) -> Result<()> {
     let mut contenders = contenders(server, store).await?;
     let mut micros = vec![Vec::new(); contenders.len()];
-    for _ in 0..200 {
+    let end = Instant::now() + Duration::from_secs(8);
+    while Instant::now() < end {
         for ((_, contender), micros) in contenders.iter_mut().zip(&mut micros) {
             for _ in 0..100 {
                 let start = Instant::now();

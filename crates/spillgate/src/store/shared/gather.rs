@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::{BoxFuture, FutureExt, join_all};
 use smallvec::smallvec;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -17,7 +17,7 @@ use super::wire::{Answers, Call, DAMAGED, Job};
 use super::{Backend, Failure, LANES, Member};
 use crate::algorithm::Op;
 use crate::rate::micros;
-use crate::{Error, ManualClock, Receipt};
+use crate::{Decision, Error, ManualClock, Receipt};
 
 /// Requests in one call. A Redis server answers nobody else while it runs one.
 pub(super) const MAX_PER_CALL: usize = 256;
@@ -114,32 +114,27 @@ impl Gatherer {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub async fn run(self: &Arc<Self>, lane: usize, job: Job) -> Outcome {
+    /// Queues the job at once. The future holds only a channel, so it is cheap to move.
+    pub fn run(self: &Arc<Self>, lane: usize, job: Job) -> impl Future<Output = Outcome> + use<> {
         let (caller, outcome) = oneshot::channel();
-        self.submit(
-            lane,
-            Submission {
-                job,
-                caller: Some(caller),
-            },
-        )?;
-        outcome.await.unwrap_or_else(|_| Err(runtime_stopped()))
+        let caller = Some(caller);
+        self.submit(lane, Submission { job, caller });
+        outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(runtime_stopped())))
     }
 
     pub fn cancel(self: &Arc<Self>, member: Member, receipt: Receipt) {
         let job = Job::together(Op::Cancel(receipt), smallvec![member]);
         // If the store is away, the turn goes unused.
-        let _ = self.submit(self.lane_of(&member), Submission { job, caller: None });
+        self.submit(self.lane_of(&member), Submission { job, caller: None });
     }
 
-    fn submit(self: &Arc<Self>, index: usize, submission: Submission) -> Result<(), Failure> {
+    fn submit(self: &Arc<Self>, index: usize, submission: Submission) {
         let mut lane = self.lane(index);
         if let Some(failure) = &lane.failure {
-            return Err(failure.clone());
+            return fail([submission], failure);
         }
         lane.queue.push_back(submission);
         self.start_pump_if_needed(index, lane);
-        Ok(())
     }
 
     fn start_pump_if_needed(self: &Arc<Self>, index: usize, mut lane: MutexGuard<'_, Lane>) {
@@ -186,11 +181,14 @@ impl Gatherer {
         load
     }
 
-    async fn carry(self: &Arc<Self>, lane: usize, load: Vec<Submission>) {
+    async fn carry(self: &Arc<Self>, lane: usize, mut load: Vec<Submission>) {
         match self.call(lane, &load, self.timeout).await {
             Ok(answers) => {
-                for (submission, answers) in load.into_iter().zip(answers) {
-                    self.deliver(submission, answers);
+                let mut rest = &answers[..];
+                for submission in &mut load {
+                    let own;
+                    (own, rest) = rest.split_at(submission.job.members.len());
+                    self.deliver(submission, own);
                 }
             }
             Err(Failure::KeysApart) if load.len() > 1 => {
@@ -210,22 +208,28 @@ impl Gatherer {
         Box::pin(self.carry(lane, vec![submission]))
     }
 
-    fn deliver(self: &Arc<Self>, Submission { job, caller }: Submission, answers: Answers) {
-        if answers.contains(&None) && !self.has_reported_damage.swap(true, Relaxed) {
+    fn deliver(
+        self: &Arc<Self>,
+        Submission { job, caller }: &mut Submission,
+        answers: &[Option<Decision>],
+    ) {
+        if answers.iter().any(Option::is_none) && !self.has_reported_damage.swap(true, Relaxed) {
             tracing::warn!(
                 "{DAMAGED}; its decisions follow the outage policy until it expires or is reset"
             );
         }
-        let Some(Err(Ok(unclaimed))) = caller.map(|caller| caller.send(Ok(answers))) else {
+        let send =
+            |caller: oneshot::Sender<_>| caller.send(Ok(Answers::from_slice(answers))).is_ok();
+        if caller.take().is_none_or(send) {
             return;
-        };
+        }
         // The caller left while its turn was being booked.
-        for (member, decision) in job.members.into_iter().zip(unclaimed) {
+        for (member, decision) in job.members.iter().zip(answers) {
             if let Some(receipt) = decision
                 .filter(|decision| decision.delay > 0)
                 .and_then(|decision| decision.receipt)
             {
-                self.cancel(member, receipt);
+                self.cancel(*member, receipt);
             }
         }
     }
@@ -235,7 +239,7 @@ impl Gatherer {
         lane: usize,
         load: &[Submission],
         timeout: Duration,
-    ) -> Result<Vec<Answers>, Failure> {
+    ) -> Result<Vec<Option<Decision>>, Failure> {
         let now = self.clock.as_ref().map(|clock| micros(clock.now()));
         let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
         self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);

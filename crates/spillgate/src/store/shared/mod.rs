@@ -13,9 +13,9 @@ mod outage;
 mod remembered;
 pub(super) mod wire;
 
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, slice};
 
 use futures_util::future::{BoxFuture, join_all};
 use smallvec::{SmallVec, smallvec};
@@ -27,7 +27,7 @@ use self::gather::Gatherer;
 pub(super) use self::gather::within;
 pub(crate) use self::lease::Leases;
 pub use self::outage::OnStoreError;
-use self::remembered::Remembered;
+use self::remembered::{Asked, Remembered};
 use self::wire::{Call, Job, StateKey};
 use super::memory::Item;
 use crate::algorithm::Op;
@@ -154,13 +154,41 @@ impl SharedStore {
 
     /// One operation on one key.
     pub async fn apply(&self, op: Op, member: Member) -> Result<Decision, Error> {
+        if !matches!(op, Op::Check | Op::Peek) {
+            // Boxed, to keep the future of a plain check small.
+            return Box::pin(self.adjust(op, member)).await;
+        }
+        let members = slice::from_ref(&member);
+        let asked = match self.remembered.recall(members, self.now()) {
+            Ok(rejection) => return Ok(rejection[0]),
+            Err(asked) => asked,
+        };
+        let lane = self.gatherer.lane_of(&member);
+        let answers = self
+            .gatherer
+            .run(lane, Job::together(op, Members::from_buf([member])));
+        let answer = answers.await.ok().and_then(|answers| answers[0]);
+        Ok(self.settle(op, &member, answer, asked))
+    }
+
+    /// Turns the store's answer on one key, or the lack of one, into the decision.
+    fn settle(&self, op: Op, member: &Member, answer: Option<Decision>, asked: Asked) -> Decision {
+        let members = slice::from_ref(member);
+        let decision = answer.unwrap_or_else(|| self.decide_without_store(op, 0, members)[0]);
+        self.outage.count(slice::from_ref(&decision));
+        self.remembered
+            .note(members, slice::from_ref(&decision), asked);
+        decision
+    }
+
+    /// A charge, a refund or a reset.
+    async fn adjust(&self, op: Op, member: Member) -> Result<Decision, Error> {
         let lane = self.gatherer.lane_of(&member);
         let run = || {
             self.gatherer
                 .run(lane, Job::together(op, smallvec![member]))
         };
         match op {
-            Op::Check | Op::Peek => Ok(self.decide_all(op, &[member]).await[0]),
             Op::Charge { .. } => Ok(match run().await.map(|answers| answers[0]) {
                 Ok(Some(decision)) => decision,
                 _ => self.outage.charge(op, &member),
@@ -168,7 +196,7 @@ impl SharedStore {
             Op::Refund(Some(receipt)) | Op::Cancel(receipt) if receipt.degraded => {
                 Ok(self.outage.charge(op, &member))
             }
-            Op::Refund(_) | Op::Cancel(_) | Op::Reset => {
+            _ => {
                 if op == Op::Reset {
                     let _ = self.local.apply(op, &member.item);
                 }
@@ -285,17 +313,10 @@ impl SharedStore {
         let job = Job::each(open.iter().map(|(member, ..)| **member).collect());
         let answers = self.gatherer.run(lane, job).await;
         for (index, (member, decision, asked)) in open.into_iter().enumerate() {
-            let member = &[*member];
             *decision = match answers.as_ref().map(|answers| answers[index]) {
-                Ok(Some(decision)) => decision,
-                Err(Failure::KeysApart) => {
-                    *decision = self.decide_all(Op::Check, member).await[0];
-                    continue;
-                }
-                _ => self.decide_without_store(Op::Check, 0, member)[0],
+                Err(Failure::KeysApart) => self.decide_all(Op::Check, &[*member]).await[0],
+                answer => self.settle(Op::Check, member, answer.ok().flatten(), asked),
             };
-            self.outage.count(&[*decision]);
-            self.remembered.note(member, &[*decision], asked);
         }
     }
 }

@@ -100,7 +100,6 @@ struct Step {
 }
 
 /// How to read a call's reply.
-#[derive(Default)]
 pub(super) struct Plan {
     /// For each key, a limit that it was asked under, and its last step.
     keys: Vec<(Limit, usize)>,
@@ -108,7 +107,6 @@ pub(super) struct Plan {
     steps: Vec<Step>,
     /// For each member of each job, its step and which of that step's `times` it is.
     places: Vec<(usize, u16)>,
-    job_sizes: Vec<usize>,
 }
 
 impl Call {
@@ -116,11 +114,15 @@ impl Call {
         jobs: impl ExactSizeIterator<Item = &'a Job>,
         now: Option<u64>,
     ) -> (Self, Plan) {
-        let mut plan = Plan::default();
+        let mut plan = Plan {
+            keys: Vec::with_capacity(jobs.len()),
+            orders: Vec::new(),
+            steps: Vec::with_capacity(jobs.len()),
+            places: Vec::with_capacity(jobs.len()),
+        };
         let mut keys = Vec::with_capacity(jobs.len());
         let mut indices = HashMap::with_capacity(jobs.len());
         for job in jobs {
-            plan.job_sizes.push(job.members.len());
             for (position, member) in job.members.iter().enumerate() {
                 let key = *indices.entry(member.state_key()).or_insert_with_key(|key| {
                     keys.push(*key);
@@ -210,8 +212,8 @@ impl Plan {
         out
     }
 
-    /// Returns the answers to each job, in order.
-    pub fn read(&self, reply: &[u8]) -> Result<Vec<Answers>, Error> {
+    /// Returns the answer to each member of each job, in order.
+    pub fn read(&self, reply: &[u8]) -> Result<Vec<Option<Decision>>, Error> {
         let mut reply = Reader(reply);
         let by_step = self.read_steps(&mut reply).filter(|_| reply.0.is_empty());
         let by_step =
@@ -221,15 +223,8 @@ impl Plan {
                 Some(std::mem::replace(start, *start + usize::from(step.times)))
             })
             .collect();
-        let mut answers = self
-            .places
-            .iter()
-            .map(|(step, nth)| by_step[starts[*step] + usize::from(*nth)]);
-        Ok(self
-            .job_sizes
-            .iter()
-            .map(|size| answers.by_ref().take(*size).collect())
-            .collect())
+        let answer = |(step, nth): &(usize, u16)| by_step[starts[*step] + usize::from(*nth)];
+        Ok(self.places.iter().map(answer).collect())
     }
 
     /// An answer for each of the `times` of each step.

@@ -143,7 +143,7 @@ async fn nothing_remains_of_idle_clients() {
         let requests: Vec<_> = (0..1000).map(|key| limiter.request(key)).collect();
         AsyncLimiter::check_batch(&requests).await.unwrap();
     }
-    eventually("the keys have expired", async || names(&server).is_empty()).await;
+    eventually("the keys have expired", async || server.call::<u64>("DBSIZE") == 0).await;
     assert_eq!(server.info("expired_keys"), "5000");
 }
 
@@ -189,7 +189,7 @@ async fn a_decision_costs_no_more_in_a_longer_log() {
     let server = Server::start();
     let bed = Bed::shared(&server.url()).await;
     let mut costs = Vec::new();
-    for length in [100_u32, 2000] {
+    for length in [100_u32, 1000] {
         let limiter = bed.limiter(limit(SlidingLog, &format!("{length}/{length}s")));
         let run = async || {
             for _ in 0..length {

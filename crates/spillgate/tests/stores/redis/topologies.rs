@@ -122,8 +122,8 @@ async fn resharding_under_load_costs_no_decision() {
     let hourly = store.limiter("user", limit(SlidingCounter, "1000000/h"));
     let daily = store.limiter(
         "user",
-        limit(TokenBucket, "1/366days")
-            .with_burst(1_000_000)
+        limit(TokenBucket, "1/day")
+            .with_burst(30_000)
             .unwrap(),
     );
     let (stop, mut stopped) = tokio::sync::oneshot::channel();
@@ -138,7 +138,7 @@ async fn resharding_under_load_costs_no_decision() {
             }
         }
         assert_eq!(remaining(&hourly, "7").await, 1_000_000 - rounds);
-        assert_eq!(remaining(&daily, "7").await, 1_000_000 - rounds);
+        assert_eq!(remaining(&daily, "7").await, 30_000 - rounds);
         assert_eq!(
             total.peek(()).await.unwrap().remaining(),
             1_000_000 - 64 * rounds
