@@ -15,6 +15,7 @@ mod forward_auth;
 mod gateways;
 mod reload;
 mod settings;
+mod shared_store;
 mod shutdown;
 mod sticky_sessions;
 mod store_outage;

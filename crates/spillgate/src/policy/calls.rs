@@ -110,7 +110,12 @@ impl Enforcer {
             let mut seen = std::collections::HashSet::new();
             let distinct = rest.iter().take(1024).take_while(|position| {
                 let met = self.resolve(&calls[**position]);
-                met.is_ok_and(|met| seen.insert((met.index, Vec::from_iter(met.key.parts().map(|part| part.to_vec())))))
+                met.is_ok_and(|met| {
+                    seen.insert((
+                        met.index,
+                        Vec::from_iter(met.key.parts().map(|part| part.to_vec())),
+                    ))
+                })
             });
             let wave = &rest[..distinct.count().max(1)];
             for verdict in futures_util::future::join_all(wave.iter().map(decide)).await {

@@ -1,8 +1,8 @@
 //! TLS to Redis. The provider is named here, so the program need not install one.
 
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -43,7 +43,8 @@ impl Tls {
             (None, None) => config.with_no_client_auth(),
             (Some(cert), key) => {
                 let path = key.as_ref().unwrap_or(cert);
-                let key = PrivateKeyDer::from_pem_file(path)
+                let key = read_pem(path)
+                    .and_then(|text| PrivateKeyDer::from_pem_slice(&text))
                     .map_err(|error| unreadable("a private key", path, &error))?;
                 (config.with_client_auth_cert(certificates(cert)?, key)).map_err(unusable)?
             }
@@ -88,7 +89,8 @@ pub(super) fn is_refusal(error: &io::Error) -> bool {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    let all: Result<Vec<_>, _> =
+        read_pem(path).and_then(|text| CertificateDer::pem_slice_iter(&text).collect());
     all.and_then(|all| {
         if all.is_empty() {
             Err(pem::Error::NoItemsFound)
@@ -97,6 +99,16 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
         }
     })
     .map_err(|error| unreadable("certificates", path, &error))
+}
+
+/// The parser would skip a section that follows a byte-order mark or is indented.
+fn read_pem(path: &Path) -> Result<Vec<u8>, pem::Error> {
+    let text = fs::read_to_string(path)
+        .map_err(pem::Error::Io)?
+        .replace('\u{feff}', "");
+    Ok(Vec::from_iter(text.lines().map(str::trim))
+        .join("\n")
+        .into())
 }
 
 fn unreadable(what: &str, path: &Path, error: &pem::Error) -> Error {

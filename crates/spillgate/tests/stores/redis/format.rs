@@ -143,7 +143,10 @@ async fn nothing_remains_of_idle_clients() {
         let requests: Vec<_> = (0..1000).map(|key| limiter.request(key)).collect();
         AsyncLimiter::check_batch(&requests).await.unwrap();
     }
-    eventually("the keys have expired", async || server.call::<u64>("DBSIZE") == 0).await;
+    eventually("the keys have expired", async || {
+        server.call::<u64>("DBSIZE") == 0
+    })
+    .await;
     assert_eq!(server.info("expired_keys"), "5000");
 }
 

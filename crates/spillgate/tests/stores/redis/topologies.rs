@@ -122,9 +122,7 @@ async fn resharding_under_load_costs_no_decision() {
     let hourly = store.limiter("user", limit(SlidingCounter, "1000000/h"));
     let daily = store.limiter(
         "user",
-        limit(TokenBucket, "1/day")
-            .with_burst(30_000)
-            .unwrap(),
+        limit(TokenBucket, "1/day").with_burst(30_000).unwrap(),
     );
     let (stop, mut stopped) = tokio::sync::oneshot::channel();
     let sets = tokio::spawn(async move {
