@@ -60,7 +60,7 @@ impl SharedStore {
             }
             for (member, decision) in members.iter().zip(&mut decisions) {
                 if let Some(receipt) = decision.receipt.take() {
-                    self.cancel(*member, receipt);
+                    self.take_back(*member, receipt, decision.delay);
                 }
             }
             complete?;

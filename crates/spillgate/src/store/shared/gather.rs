@@ -17,7 +17,7 @@ use super::wire::{Answers, Call, DAMAGED, Job};
 use super::{Backend, Failure, LANES, Member};
 use crate::algorithm::Op;
 use crate::rate::micros;
-use crate::{Decision, Error, ManualClock, Receipt};
+use crate::{Decision, Error, ManualClock};
 
 /// Requests in one call. A Redis server answers nobody else while it runs one.
 pub(super) const MAX_PER_CALL: usize = 256;
@@ -122,8 +122,8 @@ impl Gatherer {
         outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(runtime_stopped())))
     }
 
-    pub fn cancel(self: &Arc<Self>, member: Member, receipt: Receipt) {
-        let job = Job::together(Op::Cancel(receipt), smallvec![member]);
+    pub fn give_back(self: &Arc<Self>, op: Op, member: Member) {
+        let job = Job::together(op, smallvec![member]);
         // If the store is away, the turn goes unused.
         self.submit(self.lane_of(&member), Submission { job, caller: None });
     }
@@ -229,7 +229,7 @@ impl Gatherer {
                 .filter(|decision| decision.delay > 0)
                 .and_then(|decision| decision.receipt)
             {
-                self.cancel(*member, receipt);
+                self.give_back(Op::Cancel(receipt), *member);
             }
         }
     }

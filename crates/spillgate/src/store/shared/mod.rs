@@ -210,13 +210,25 @@ impl SharedStore {
 
     /// Gives back a booking, without waiting for the store.
     pub fn cancel(&self, member: Member, receipt: Receipt) {
+        self.give_back(Op::Cancel(receipt), member, receipt);
+    }
+
+    /// Undoes one part of a set that has failed. Cancelling protects the order of a queue, so a
+    /// full limit may keep the charge; only a charge with a `delay` has an order to protect.
+    fn take_back(&self, member: Member, receipt: Receipt, delay: u64) {
+        match delay {
+            0 => self.give_back(Op::Refund(Some(receipt)), member, receipt),
+            _ => self.cancel(member, receipt),
+        }
+    }
+
+    /// Sends `op` to whichever store made the charge that `receipt` names.
+    fn give_back(&self, op: Op, member: Member, receipt: Receipt) {
         self.remembered.forget(&member);
         if receipt.degraded {
-            let _ = self
-                .local
-                .apply(Op::Cancel(receipt), &self.outage.stand_in(&member));
+            let _ = self.local.apply(op, &self.outage.stand_in(&member));
         } else {
-            self.gatherer.cancel(member, receipt);
+            self.gatherer.give_back(op, member);
         }
     }
 

@@ -114,7 +114,7 @@ impl SharedStore {
         for ((member, local), decision) in members.iter().zip(local).zip(decisions) {
             match (decision.receipt.take(), local) {
                 (None, _) => {}
-                (Some(receipt), None) => self.cancel(*member, receipt),
+                (Some(receipt), None) => self.take_back(*member, receipt, decision.delay),
                 (Some(_), Some((_, taken))) => {
                     decision.remaining += taken.left;
                     leases.give_back(leases.table.put_back(member, *taken));
