@@ -7,6 +7,7 @@ mod footprint;
 mod hazelcast;
 mod http;
 mod layer;
+mod leases;
 mod library;
 mod load;
 mod proxy;
@@ -30,6 +31,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("hazelcast", hazelcast::run),
     ("redis", redis::run),
     ("redis-outages", redis_outages::run),
+    ("leases", leases::run),
     ("replay", replay::speed),
 ];
 

@@ -3,3 +3,4 @@
 pub mod hazelcast;
 mod process;
 pub mod redis;
+pub mod relay;

@@ -3,8 +3,10 @@
 mod announce;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use spillgate::policy::Gate;
+use tokio::time::timeout;
 
 use crate::api::{self, Access};
 use crate::listener::{Drain, Listeners, Options, Timeouts};
@@ -14,6 +16,9 @@ use crate::{envoy, proxy};
 
 /// File descriptors kept back from clients: for the runtimes, the store, files and refusals.
 const SPARE_DESCRIPTORS: u64 = 128;
+
+/// Leases that the store has not taken back by then go unused.
+const TIME_TO_GIVE_BACK: Duration = Duration::from_secs(5);
 
 /// Serves until a signal ends it.
 pub fn run(flags: Flags) -> anyhow::Result<()> {
@@ -87,7 +92,8 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         delay: process.drain_delay,
         timeout: process.drain_timeout,
     };
-    Ok(listeners.run(drain, store.release_leases())?)
+    let give_back = async { _ = timeout(TIME_TO_GIVE_BACK, store.release_leases()).await };
+    Ok(listeners.run(drain, give_back)?)
 }
 
 /// `descriptors_each` is how many file descriptors one more connection on every port would take.

@@ -13,6 +13,7 @@ mod connections;
 mod decisions;
 mod forward_auth;
 mod gateways;
+mod leases;
 mod reload;
 mod settings;
 mod shared_store;

@@ -125,6 +125,6 @@ impl SharedStore {
     }
 }
 
-fn all_allowed(decisions: &[Decision]) -> bool {
+pub(super) fn all_allowed(decisions: &[Decision]) -> bool {
     decisions.iter().all(Decision::is_allowed)
 }

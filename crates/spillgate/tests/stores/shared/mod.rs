@@ -1,5 +1,6 @@
 //! What every shared store must do. Each function here is a test, given the store's URL.
 
+pub mod leases;
 pub mod nodes;
 pub mod outages;
 pub mod timelines;
@@ -24,6 +25,17 @@ macro_rules! shared_suite {
             shared::timelines {
                 generated_timelines_agree_with_memory
                 long_logs_agree_with_memory
+            }
+            shared::leases {
+                leasing_nodes_share_one_quota
+                a_leased_permit_counts_until_a_period_after_its_lease
+                a_fixed_windows_lease_ends_with_the_window
+                what_is_unused_goes_back_when_the_lease_ends
+                leased_and_exact_limits_are_all_or_nothing
+                sets_batches_peeks_and_waits_use_leases
+                a_reset_or_a_new_limit_takes_effect_at_once
+                lease_state_stays_under_the_cap
+                a_leaky_bucket_cannot_be_leased
             }
             shared::nodes {
                 nodes_share_usage_and_namespaces_and_secrets_do_not

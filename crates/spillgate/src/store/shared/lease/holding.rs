@@ -1,6 +1,8 @@
 //! One busy key on one node: its leases, and when to renew them. No clock, no I/O. Times are
 //! microseconds on the node's monotonic clock.
 
+use std::ops::Range;
+
 use super::exchange::{Lease, Renewal};
 use super::sizing::{Demand, Supply, longest_life};
 use crate::rate::SECOND;
@@ -37,8 +39,8 @@ pub(super) struct Holding {
 /// The store's word that it has nothing left, on which this node rejects without asking.
 #[derive(Default)]
 struct Shortage {
-    /// The store's retry time says nothing of much dearer requests.
-    up_to_cost: u64,
+    /// A cheaper request may fit, and the store's retry time says nothing of a dearer one.
+    costs: Range<u64>,
     /// Nothing comes free before this, unless it is given back.
     retry_at: u64,
     /// Long enough for a renewal to bring fresh word.
@@ -111,7 +113,10 @@ impl Holding {
         if want.spends {
             self.demand.count(want.cost, now);
         }
-        decision.remaining = self.remaining + self.stock(now);
+        decision.remaining = match decision.retry_after {
+            0 => self.remaining + self.stock(now),
+            _ => (self.remaining + self.stock(now)).min(want.cost - 1),
+        };
         decision.reset_after = self.reset_at.saturating_sub(now).max(decision.retry_after);
         decision.next_unit_after = match decision.retry_after {
             0 => self.next_unit_at.saturating_sub(now).max(1),
@@ -124,13 +129,12 @@ impl Holding {
     #[inline]
     fn retry_after(&self, cost: u64, now: u64) -> Option<u64> {
         let Shortage {
-            up_to_cost,
+            ref costs,
             retry_at,
             trusted_until,
         } = self.shortage;
         let holds = now < trusted_until || (now < retry_at && self.renewing.is_some());
-        (holds && cost > self.remaining && cost <= up_to_cost)
-            .then(|| retry_at.max(trusted_until) - now)
+        (holds && costs.contains(&cost)).then(|| retry_at.max(trusted_until) - now)
     }
 
     /// Undoes a spend whose set was rejected. What its lease can no longer take stays in `taken`.
@@ -206,8 +210,12 @@ impl Holding {
         self.renewing = None;
         self.time_round_trip(now.saturating_sub(renewal.asked));
         self.note(last, now);
+        // Under an overload a little is always coming free. That does not end the shortage, or
+        // requests would race each other to the store for it.
+        let was_short = !self.shortage.costs.is_empty()
+            && renewal.asked < self.shortage.trusted_until + size.life;
         self.shortage = Shortage::default();
-        if last.remaining < size.unit {
+        if last.remaining < if was_short { size.units } else { size.unit } {
             self.note_shortage(renewal, last, now);
         }
 
@@ -226,7 +234,9 @@ impl Holding {
 
     fn note_shortage(&mut self, Renewal { size, asked, .. }: &Renewal, last: &Decision, now: u64) {
         let limit = *self.limit();
+        let is_spent = last.remaining < size.unit;
         let retry_after = match last.retry_after {
+            _ if !is_spent => 0,
             0 => last.next_unit_after,
             retry_after => retry_after.min(last.reset_after),
         };
@@ -236,10 +246,12 @@ impl Holding {
         let collect = (to_fill / 4).min((size.life / 3).into()) as u64;
         let pause = retry_after.max(collect).min(LONGEST_PAUSE);
         self.pause_until = now + pause.min(last.reset_after);
+        let cheapest = if is_spent { last.remaining + 1 } else { 1 };
         self.shortage = Shortage {
-            up_to_cost: (2 * size.unit).min(limit.capacity),
+            costs: cheapest..(2 * size.unit).min(limit.capacity) + 1,
             retry_at: asked + retry_after,
             trusted_until: (self.pause_until + size.lead + self.round_trip)
+                .max(asked + size.life)
                 .min(asked + last.reset_after),
         };
     }

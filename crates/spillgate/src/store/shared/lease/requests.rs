@@ -11,6 +11,7 @@ use super::holding::Want;
 use crate::Decision;
 use crate::algorithm::Op;
 use crate::decision::DecisionList;
+use crate::store::shared::across::all_allowed;
 use crate::store::shared::{Member, Members, SharedStore};
 
 /// For each member of a set, what this node decided and took by itself.
@@ -36,6 +37,16 @@ impl SharedStore {
         if op == Op::Check && !has_queue {
             for index in (0..members.len()).filter(|index| is_leased(*index)) {
                 leases.observe(&members[index], &decisions[index], asked);
+            }
+            // The last permits may have gone to a renewal that was just ahead of this request.
+            let is_leased_or_had_room =
+                |(index, it): (_, &Decision)| is_leased(index) || it.is_allowed();
+            if !all_allowed(&decisions)
+                && decisions.iter().enumerate().all(is_leased_or_had_room)
+                && let Some(second) = self.decide_by_leases(op, members, &is_leased).await
+                && all_allowed(&second)
+            {
+                return second;
             }
         }
         decisions
@@ -74,7 +85,6 @@ impl SharedStore {
             local.map_or(unknown, |(decision, _)| decision)
         });
         let mut decisions: DecisionList = each.collect();
-        let all_allowed = |decisions: &[Decision]| decisions.iter().all(Decision::is_allowed);
 
         let (mut is_settled, asked) = (true, leases.now());
         let asks_store = !open.is_empty() && all_allowed(&decisions);
@@ -130,11 +140,14 @@ impl SharedStore {
         is_leased: impl Fn(usize) -> bool,
     ) -> Vec<Decision> {
         let leases = self.leases();
-        let mut open = Vec::new();
-        let each = members.iter().enumerate().map(|(index, member)| {
-            let Member { key, item } = member;
+        let from_lease = |index: usize| {
+            let Member { key, item } = &members[index];
             let check = || leases.check(*key, &item.terms, item.cost, item.patience.room > 0);
-            is_leased(index).then(check).flatten().unwrap_or_else(|| {
+            is_leased(index).then(check).flatten()
+        };
+        let mut open = Vec::new();
+        let each = (0..members.len()).map(|index| {
+            from_lease(index).unwrap_or_else(|| {
                 open.push(index);
                 Decision::default()
             })
@@ -146,6 +159,11 @@ impl SharedStore {
             decisions[index] = answer;
             if is_leased(index) {
                 leases.observe(&members[index], &answer, asked);
+            }
+            if !answer.is_allowed() {
+                decisions[index] = from_lease(index)
+                    .filter(Decision::is_allowed)
+                    .unwrap_or(answer);
             }
         }
         decisions
