@@ -20,7 +20,6 @@ mod shared_store;
 mod shutdown;
 mod sticky_sessions;
 mod store_outage;
-mod two_nodes;
 
 use std::process::Command;
 

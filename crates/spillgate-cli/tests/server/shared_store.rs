@@ -4,7 +4,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 use spillgate::Algorithm;
-use spillgate_test_servers::redis;
+use spillgate_test_servers::{hazelcast, redis};
 
 use crate::common::{Request, Server, eventually};
 use crate::{assert_fails, assert_mentions, run_with_file};
@@ -19,7 +19,7 @@ fn node(policy: &str, store: &str) -> Server {
 }
 
 /// Every place in the limit is given out once.
-pub fn racing_clients_get_exactly_the_limit(store: &str) {
+fn racing_clients_get_exactly_the_limit(store: &str) {
     let policy = String::from_iter(Algorithm::ALL.map(|name| {
         format!("[[rule]]\nname = '{name}'\nalgorithm = '{name}'\nlimit = '{LIMIT}/366days'\n")
     }));
@@ -54,6 +54,12 @@ fn one_redis_admits_exactly_the_limit() {
 #[ignore = "needs Redis: run scripts/test"]
 fn a_redis_cluster_admits_exactly_the_limit() {
     racing_clients_get_exactly_the_limit(&redis::Cluster::start().url());
+}
+
+#[test]
+#[ignore = "needs Java and Maven: run scripts/test"]
+fn three_hazelcast_members_admit_exactly_the_limit() {
+    racing_clients_get_exactly_the_limit(&hazelcast::Cluster::start(3).url());
 }
 
 #[test]

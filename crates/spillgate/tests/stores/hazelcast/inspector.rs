@@ -6,7 +6,7 @@ use std::time::Duration;
 use spillgate_hazelcast::{Client, Key, Processor};
 use spillgate_test_servers::hazelcast::{CLUSTER_NAME, Cluster};
 
-use super::eventually;
+use crate::shared::outages::eventually;
 
 pub const LANES: u16 = 16;
 const LANE_SPACING: u16 = 17;

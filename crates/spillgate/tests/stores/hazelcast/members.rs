@@ -10,10 +10,10 @@ use spillgate_test_servers::hazelcast::Cluster;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
 
-use super::eventually;
 use super::inspector::LANES;
 use super::stored::{bed, fill_log, on_real_time};
 use crate::bed::{START, admitted, limit, remaining, secs};
+use crate::shared::outages::eventually;
 use crate::shared::patient_builder;
 
 const CALLERS: usize = 64;

@@ -5,12 +5,12 @@ mod members;
 mod stored;
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
+use spillgate::Algorithm::SlidingLog;
 use spillgate_test_servers::hazelcast::Cluster;
-use tokio::time::{sleep, timeout};
 
-use crate::bed::Bed;
+use crate::bed::{Bed, admitted, limit};
+use crate::shared::outages::Stoppable;
 
 /// Members look for expired entries every second, on backups too, instead of every five to ten.
 const PROMPT_EXPIRY: &str = "-Dhazelcast.internal.map.expiration.task.period.seconds=1 \
@@ -47,12 +47,30 @@ tests! { [#[ignore = "needs Java and Maven: run scripts/test"]] &CLUSTER;
     }
 }
 
-async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let wait = async {
-        while !holds().await {
-            sleep(Duration::from_millis(50)).await;
-        }
-    };
-    let outcome = timeout(Duration::from_secs(180), wait).await;
-    outcome.unwrap_or_else(|_| panic!("never true: {what}"));
+outage_suite!(
+    #[ignore = "needs Java and Maven: run scripts/test"]
+    server = warm_member().await
+);
+
+/// A new JVM's first calls could take as long as an outage.
+async fn warm_member() -> Cluster {
+    let cluster = Cluster::start(1);
+    let bed = Bed::shared(&cluster.url()).await;
+    let limiter = bed.limiter(limit(SlidingLog, "1/day"));
+    assert_eq!(admitted(&limiter, "a", 2).await, 1);
+    cluster
+}
+
+impl Stoppable for Cluster {
+    fn url(&self) -> String {
+        self.url()
+    }
+
+    fn freeze(&self) {
+        self.freeze(0);
+    }
+
+    fn thaw(&self) {
+        self.thaw(0);
+    }
 }

@@ -8,9 +8,9 @@ use spillgate::{AsyncLimiter, ManualClock, Store};
 use spillgate_test_servers::hazelcast::Cluster;
 use tokio::task::JoinSet;
 
-use super::eventually;
 use super::inspector::{Inspector, LANES};
 use crate::bed::{Bed, START, admitted, limit, remaining, secs};
+use crate::shared::outages::eventually;
 use crate::shared::patient_builder;
 
 pub async fn bed(cluster: &Cluster, namespace: &str) -> (Bed, Inspector) {
