@@ -162,7 +162,7 @@ async fn a_damaged_value_affects_its_key_alone() {
             server.call::<()>("FLUSHALL");
             assert_eq!(admitted(&limiter, "a", 1).await, 1);
             cmd("SET")
-                .arg(&names(&server))
+                .arg(names(&server))
                 .arg(damage)
                 .exec(&mut server.connect())
                 .unwrap();
