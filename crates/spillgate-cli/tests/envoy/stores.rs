@@ -1,6 +1,6 @@
 //! The service on the shared stores.
 
-use spillgate_test_servers::redis;
+use spillgate_test_servers::{hazelcast, redis};
 
 use crate::charging::{LIMITS, SCRIPTS, race};
 use crate::support::*;
@@ -23,6 +23,13 @@ fn two_nodes_charge_as_one(url: &str) {
 fn on_redis() {
     let redis = redis::Server::start();
     two_nodes_charge_as_one(&redis.url());
+}
+
+#[test]
+#[ignore = "needs Java and Maven: run scripts/test"]
+fn on_hazelcast() {
+    let cluster = hazelcast::Cluster::start(1);
+    two_nodes_charge_as_one(&cluster.url());
 }
 
 #[test]

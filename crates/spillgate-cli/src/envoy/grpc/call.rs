@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -146,7 +148,12 @@ impl<'p> Call<'p> {
 
     async fn frame(&mut self) -> Result<Option<Bytes>, Failure> {
         let timeout = self.patience.timeout;
-        let frame = tokio::time::timeout(timeout, self.read_frame()).await;
+        let mut reading = pin!(self.read_frame());
+        // Nearly always it is here already, and a timer would be wasted.
+        if let Poll::Ready(frame) = poll_fn(|cx| Poll::Ready(reading.as_mut().poll(cx))).await {
+            return frame;
+        }
+        let frame = Box::pin(tokio::time::timeout(timeout, reading)).await;
         frame.unwrap_or_else(|_| {
             let message = "the message did not arrive within --client-timeout";
             Err(Failure::new(DEADLINE_EXCEEDED, message))
@@ -223,7 +230,10 @@ impl<'p> Call<'p> {
         message.encode_raw(&mut frame);
         let reply = match &mut self.reply {
             Some(reply) => reply,
-            none => none.insert(self.respond.send_response(head(HeaderMap::new()), false)?),
+            none => none.insert(
+                self.respond
+                    .send_response(head(HeaderMap::with_capacity(1)), false)?,
+            ),
         };
         Ok(reply.send_data(frame.into(), false)?)
     }

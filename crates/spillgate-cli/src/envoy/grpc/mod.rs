@@ -208,15 +208,19 @@ where
                 _ => return Poll::Ready(()),
             }
         }
+        // On the memory store a call that has arrived whole needs no task, nor a box of its own.
+        let mut place = None;
         for (request, respond) in this.arrived.drain(..) {
-            // On the memory store a call that has arrived whole needs no task.
-            let mut answer = Box::pin((this.answer)(request, respond));
-            if (answer
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop())))
-            .is_pending()
-            {
-                spawn_local(answer);
+            let answer = match &mut place {
+                None => place.insert(Box::pin((this.answer)(request, respond))),
+                Some(answer) => {
+                    answer.set((this.answer)(request, respond));
+                    answer
+                }
+            };
+            let polled = (answer.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
+            if let Some(unfinished) = place.take_if(|_| polled.is_pending()) {
+                spawn_local(unfinished);
             }
         }
         Poll::Pending
