@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::algorithm::Op;
+use crate::{Algorithm, Limit};
+
 /// The retry time of a request that no wait can help.
 pub(crate) const NEVER: u64 = u64::MAX;
 
@@ -112,18 +115,35 @@ pub struct Receipt {
     pub(crate) time: u64,
     /// Meter: the level just then, with the charge on top.
     pub(crate) level: u128,
+    /// What was charged.
+    pub(crate) cost: u64,
     /// The charge was made on this node alone, while its shared store was away.
     pub(crate) degraded: bool,
 }
 
 impl Receipt {
+    pub(crate) const NONE: Self = Self::new(0, 0, 0);
+
     #[inline(always)]
-    pub(crate) fn new(time: u64, level: u128) -> Self {
+    pub(crate) const fn new(time: u64, level: u128, cost: u64) -> Self {
         Self {
             time,
             level,
+            cost,
             degraded: false,
         }
+    }
+
+    /// The operation that gives back what still counts of this charge.
+    pub(crate) fn refund(mut self, limit: &Limit) -> Op {
+        // What lay under these tokens may have been given back since, so count them as the first
+        // to drain. Otherwise one refill could be credited twice.
+        if limit.algorithm == Algorithm::TokenBucket {
+            self.level = self
+                .level
+                .min(u128::from(self.cost) * u128::from(limit.rate.period));
+        }
+        Op::Refund(Some(self))
     }
 }
 

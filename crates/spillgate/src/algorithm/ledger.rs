@@ -192,7 +192,7 @@ impl<E: Entries> Machine for Ledger<E> {
     }
 
     #[inline(always)]
-    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt {
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128) {
         self.drop_expired(at);
         self.time = at;
         let expiry = expiry(limit, at + lead);
@@ -205,7 +205,7 @@ impl<E: Entries> Machine for Ledger<E> {
         } else {
             self.entries.push(Entry { expiry, total });
         }
-        Receipt::new(expiry, 0)
+        (expiry, 0)
     }
 
     fn refund_newest(&mut self, _: &Limit, at: u64, mut cost: u64) {

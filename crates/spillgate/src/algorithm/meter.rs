@@ -12,18 +12,63 @@ use crate::{Limit, Receipt, Refill};
 pub(crate) struct Meter {
     pub time: u64,
     pub level: u128,
-    /// Units booked for a time that another limit chose. They count now, but join the level, and
-    /// start to drain, only at `release`. Queueing them instead would stall every other user of a
-    /// shared bucket behind one user's wait.
-    pub held: u64,
+    pub held: Held,
+}
+
+/// Units booked for a turn that another limit chose. They count now, but join the level, and start
+/// to drain, only at their release. Queueing them instead would stall every other user of a shared
+/// bucket behind one user's wait.
+///
+/// The first release is never put off, or overlapping bookings would pile up for ever. Bookings
+/// that come after it share the second.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Held {
+    /// All of them.
+    pub units: u64,
     pub release: u64,
+    /// Those that wait for the second release.
+    pub later: u64,
+    pub later_release: u64,
+}
+
+impl Held {
+    fn add(&mut self, units: u64, go: u64) {
+        if self.units == 0 {
+            self.release = go;
+        } else if go > self.release {
+            self.later_release = if self.later > 0 {
+                self.later_release.max(go)
+            } else {
+                go
+            };
+            self.later += units;
+        }
+        self.units += units;
+    }
+
+    /// Only a booking that set a release can be found: others may since have joined the level.
+    fn remove(&mut self, units: u64, go: u64) {
+        if self.later > 0 && go == self.later_release {
+            self.remove_newest(units.min(self.later));
+        } else if go == self.release {
+            self.units -= units.min(self.units - self.later);
+        }
+    }
+
+    /// Returns how many there were to remove.
+    fn remove_newest(&mut self, units: u64) -> u64 {
+        let removed = units.min(self.units);
+        self.units -= removed;
+        self.later = self.later.saturating_sub(removed);
+        removed
+    }
 }
 
 impl Meter {
     #[inline(always)]
     fn advanced(&self, limit: &Limit, to: u64) -> Self {
         let mut meter = *self;
-        if meter.held > 0 && meter.release <= to {
+        while meter.held.units > 0 && meter.held.release <= to {
             meter = meter.released(limit);
         }
         meter.level = meter.level.saturating_sub(drained(limit, meter.time, to));
@@ -31,23 +76,32 @@ impl Meter {
         meter
     }
 
-    /// The meter at the moment when the held units join the level.
+    /// The meter just after its next release.
     #[inline(always)]
     fn released(&self, limit: &Limit) -> Self {
+        let Held {
+            units,
+            release,
+            later,
+            later_release,
+        } = self.held;
         let left = self
             .level
-            .saturating_sub(drained(limit, self.time, self.release));
+            .saturating_sub(drained(limit, self.time, release));
         Self {
-            time: self.release,
-            level: left + scaled(limit, self.held),
-            ..Self::default()
+            time: release,
+            level: left + scaled(limit, units - later),
+            held: Held {
+                units: later,
+                release: later_release,
+                ..Held::default()
+            },
         }
     }
 
     /// Charges a turn so far ahead that the level would run dry before it.
-    fn book(mut self, limit: &Limit, lead: u64, cost: u64) -> (Self, Receipt) {
+    fn book(mut self, limit: &Limit, lead: u64, cost: u64) -> (Self, (u64, u128)) {
         let go = self.time + lead;
-        let amount = scaled(limit, cost);
         let until_then = drained(limit, self.time, go);
         let own_wait = |units| self.wait_for(limit, self.time, units);
         if limit.is_leaky() {
@@ -59,22 +113,17 @@ impl Meter {
             let then = self.advanced(limit, go);
             (self.level, self.held) = (then.level + until_then, then.held);
         } else {
-            self.release = if self.held > 0 {
-                self.release.max(go)
-            } else {
-                go
-            };
-            self.held += cost;
-            return (self, Receipt::new(go, amount));
+            self.held.add(cost, go);
+            return (self, (go, scaled(limit, cost)));
         }
-        let receipt = self.raise(amount);
+        let receipt = self.raise(limit, cost);
         (self, receipt)
     }
 
     #[inline(always)]
-    fn raise(&mut self, amount: u128) -> Receipt {
-        self.level += amount;
-        Receipt::new(self.time, self.level)
+    fn raise(&mut self, limit: &Limit, cost: u64) -> (u64, u128) {
+        self.level += scaled(limit, cost);
+        (self.time, self.level)
     }
 }
 
@@ -87,31 +136,30 @@ impl Machine for Meter {
     #[inline(always)]
     fn used(&self, limit: &Limit, at: u64) -> u64 {
         let meter = self.advanced(limit, at);
-        div_ceil(meter.level, limit.rate.period) + meter.held
+        div_ceil(meter.level, limit.rate.period) + meter.held.units
     }
 
     #[inline(always)]
     fn wait_for(&self, limit: &Limit, at: u64, units: u64) -> u64 {
-        let meter = self.advanced(limit, at);
-        let target = scaled(limit, units);
-        let excess = (meter.level + scaled(limit, meter.held)).saturating_sub(target);
-        if excess == 0 {
-            return 0;
+        let mut meter = self.advanced(limit, at);
+        // Held units that must drain too cannot start to before their release.
+        while meter.held.units > units {
+            meter = meter.released(limit);
         }
-        let wait = time_to_drain(limit, at, excess);
-        if meter.held == 0 || excess <= meter.level {
-            return wait;
+        match meter
+            .level
+            .saturating_sub(scaled(limit, units - meter.held.units))
+        {
+            0 => 0,
+            excess => (meter.time - at + time_to_drain(limit, meter.time, excess)).min(HORIZON),
         }
-        // Some of the held units must drain too, which cannot start before their release.
-        let then = meter.released(limit);
-        (then.time - at + time_to_drain(limit, then.time, then.level - target)).min(HORIZON)
     }
 
     #[inline(always)]
-    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt {
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128) {
         *self = self.advanced(limit, at);
         if lead == 0 || self.level >= drained(limit, at, at + lead) {
-            return self.raise(scaled(limit, cost));
+            return self.raise(limit, cost);
         }
         let receipt;
         (*self, receipt) = self.book(limit, lead, cost);
@@ -120,19 +168,14 @@ impl Machine for Meter {
 
     fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64) {
         *self = self.advanced(limit, at);
-        let from_held = cost.min(self.held);
-        self.held -= from_held;
+        let from_held = self.held.remove_newest(cost);
         self.level = self.level.saturating_sub(scaled(limit, cost - from_held));
     }
 
     fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
         *self = self.advanced(limit, at);
         if receipt.time > at {
-            // An earlier held booking may since have been folded into the level.
-            if receipt.time == self.release {
-                self.held = self.held.saturating_sub(cost);
-            }
-            return;
+            return self.held.remove(cost, receipt.time);
         }
         // The level drains oldest first, so this much of the charge and what lay under it is left.
         let left = receipt

@@ -35,8 +35,9 @@ pub(crate) trait Machine: Default {
     /// How long after `at` no more than `units` count.
     fn wait_for(&self, limit: &Limit, at: u64, units: u64) -> u64;
 
-    /// Records `cost` units that go ahead `lead` after `at`. They count from now on.
-    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> Receipt;
+    /// Records `cost` units that go ahead `lead` after `at`. They count from now on. Returns the
+    /// time and level for a [`Receipt`].
+    fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128);
 
     /// Gives back up to `cost` of the newest usage.
     fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64);
@@ -69,6 +70,13 @@ impl Patience {
         room: 0,
         turn: HORIZON,
     };
+
+    pub fn within(self, deadline: u64) -> Self {
+        Self {
+            room: self.room.min(deadline),
+            turn: self.turn.min(deadline),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -135,7 +143,8 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
             (true, _) => decision.delay,
             (false, _) => decision.delay.saturating_sub(behind),
         };
-        decision.receipt = Some(state.charge(limit, at, lead, to_charge));
+        let (time, level) = state.charge(limit, at, lead, to_charge);
+        decision.receipt = Some(Receipt::new(time, level, ask.cost.min(MAX_USED)));
         effect = Effect::Written;
     }
 

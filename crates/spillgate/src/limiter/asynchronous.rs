@@ -216,7 +216,7 @@ impl AsyncLimiter {
                 return Ok(Decisions(smallvec::smallvec![decision]));
             }
             return Box::pin(async move {
-                let set = Set::new(each)?;
+                let set = Set::new(each, Request::deadline_of(requests))?;
                 let members = set.members().map(|(first, item)| Member {
                     key: requests[first].key,
                     item,
@@ -232,7 +232,7 @@ impl AsyncLimiter {
             })
             .await;
         }
-        Ok(Set::new(each)?.decide_in_memory(op))
+        Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
     }
 }
 
@@ -268,7 +268,12 @@ impl<'a> Request<'a, AsyncLimiter> {
     /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
     /// still counts, and returns what then remains.
     pub async fn refund(self, receipt: Receipt) -> Result<u64, Error> {
-        Ok(self.apply(Op::Refund(Some(receipt))).await?.remaining)
+        let refund = receipt.refund(&self.limiter.limit());
+        Ok(self
+            .cost(self.cost.min(receipt.cost))
+            .apply(refund)
+            .await?
+            .remaining)
     }
 
     /// Books the request's turn and waits for it. Dropping the future gives the booking back where

@@ -163,18 +163,17 @@ impl Limiter {
     /// # Errors
     /// If there are over 64 requests, or two leaky buckets, which cannot both keep their spacing.
     pub fn check_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
-        Ok(Set::new(requests.iter().map(Request::filed))?.decide_in_memory(Op::Check))
+        decide_all(Op::Check, requests, |request| request)
     }
 
     /// Says whether [`Limiter::check_all`] would pass, and charges nothing.
     pub fn peek_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
-        Ok(Set::new(requests.iter().map(Request::filed))?.decide_in_memory(Op::Peek))
+        decide_all(Op::Peek, requests, |request| request)
     }
 
     /// As [`Limiter::check_all`], waiting for the first time at which every limit has room.
     pub async fn wait_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
-        let waiting = requests.iter().map(|request| request.waiting().filed());
-        let decisions = Set::new(waiting)?.decide_in_memory(Op::Check);
+        let decisions = decide_all(Op::Check, requests, Request::waiting)?;
         hold(requests, decisions.each()).await;
         Ok(decisions)
     }
@@ -236,7 +235,10 @@ impl<'a> Request<'a> {
     /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
     /// still counts, and returns what then remains. It never credits a later window.
     pub fn refund(self, receipt: Receipt) -> u64 {
-        self.apply(Op::Refund(Some(receipt))).remaining
+        let refund = receipt.refund(&self.limiter.limit());
+        self.cost(self.cost.min(receipt.cost))
+            .apply(refund)
+            .remaining
     }
 
     /// Books the request's turn and waits for it. Later requests queue behind it, so a large cost
@@ -265,6 +267,15 @@ impl<'a> Request<'a> {
         let (store, item) = self.filed();
         store.apply(op, &item)
     }
+}
+
+fn decide_all<'a>(
+    op: Op,
+    requests: &[Request<'a>],
+    adapt: fn(Request<'a>) -> Request<'a>,
+) -> Result<Decisions, Error> {
+    let each = requests.iter().map(|request| adapt(*request).filed());
+    Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
 }
 
 /// Checks independent requests, in order. A group's memory is fetched all at once, before any of

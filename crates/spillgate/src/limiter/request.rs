@@ -52,7 +52,7 @@ impl<'a, L> Request<'a, L> {
 
     /// Sets the deadline: the request books the earliest turn that is at most this far ahead, or
     /// is rejected at once, uncharged. `check` then reports the turn as a delay, and `wait` sleeps
-    /// until it.
+    /// until it. In a set, the earliest deadline holds for all.
     #[inline]
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self {
@@ -69,6 +69,15 @@ impl<'a, L> Request<'a, L> {
             wait: Wait::InQueueAtMost(micros(max_delay).min(MAX_WAIT)),
             ..self
         }
+    }
+
+    /// The earliest deadline among these requests, which holds for them all as a set.
+    pub(super) fn deadline_of(requests: &[Self]) -> u64 {
+        let deadline = |request: &Self| match request.wait {
+            Wait::AtMost(wait) => wait,
+            _ => u64::MAX,
+        };
+        requests.iter().map(deadline).min().unwrap_or(u64::MAX)
     }
 
     /// The request as a waiting call makes it.

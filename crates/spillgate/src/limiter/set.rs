@@ -20,6 +20,7 @@ pub(super) struct Set<'a> {
 impl<'a> Set<'a> {
     pub fn new(
         requests: impl ExactSizeIterator<Item = (&'a MemoryStore, Item)>,
+        deadline: u64,
     ) -> Result<Self, Error> {
         if requests.len() > MAX_REQUESTS {
             return Err(Error::invalid(format!(
@@ -31,7 +32,8 @@ impl<'a> Set<'a> {
             members: SmallVec::new(),
             places: SmallVec::new(),
         };
-        for (store, item) in requests {
+        for (store, mut item) in requests {
+            item.patience = item.patience.within(deadline);
             let same = |(other_store, other): &(&MemoryStore, Item)| {
                 other.digest == item.digest && other_store.is(store)
             };

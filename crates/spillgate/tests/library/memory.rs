@@ -125,6 +125,42 @@ fn ledger_entries_count_toward_the_cap() {
 }
 
 #[test]
+fn long_ledgers_take_their_room_from_a_flood_and_not_from_each_other() {
+    let (store, clock) = capped();
+    let limiter = store.limiter("api", limit(SlidingLog, "2/day"));
+    let hit = |key: (&str, u32)| {
+        clock.advance(Duration::from_micros(1));
+        limiter.check(key).is_allowed()
+    };
+    let block = |key| assert!(hit(("client", key)) && hit(("client", key)));
+    (0..450).for_each(block);
+    assert!((0..FLOOD / 4).all(|key| hit(("flood", key))));
+    (450..550).for_each(block);
+    assert!((0..550).all(|key| !hit(("client", key))));
+    assert!(store.stats().bytes <= CAP);
+}
+
+#[test]
+fn a_peek_under_a_faster_plan_does_not_hasten_forgetting() {
+    for rate in ["10/day", "10_000_000/day"] {
+        let clock = ManualClock::new();
+        let limiter = Limiter::with_clock(limit(TokenBucket, rate), &clock);
+        exhaust(&limiter, "a");
+        assert!(
+            limiter
+                .with_limit(limit(TokenBucket, "1_000_000_000_000/day"))
+                .peek("a")
+                .is_allowed()
+        );
+        clock.advance(Duration::from_secs(43_200));
+        assert_eq!(
+            limiter.peek("a").remaining(),
+            limiter.limit().capacity() / 2
+        );
+    }
+}
+
+#[test]
 fn a_log_too_long_for_the_cap_is_coarsened_not_forgiven() {
     let (store, clock) = capped();
     let limiter = store.limiter("api", limit(SlidingLog, "50000/h"));

@@ -101,6 +101,22 @@ fn waiting_on_the_real_clock_is_never_early() {
 }
 
 #[test]
+fn a_wait_can_move_to_another_thread() {
+    let limiter = Limiter::new(limit(TokenBucket, "9/s"));
+    let (shared, set) = (
+        spillgate::AsyncLimiter::from(limiter.clone()),
+        [limiter.request("a")],
+    );
+    let waits = async {
+        let both = limiter.wait("a").await.is_allowed() && shared.wait("a").await?.is_allowed();
+        Ok::<_, spillgate::Error>(both && Limiter::wait_all(&set).await?.is_allowed())
+    };
+    let waited =
+        thread::scope(|scope| scope.spawn(|| futures_lite::future::block_on(waits)).join());
+    assert!(waited.unwrap().unwrap());
+}
+
+#[test]
 fn idle_keys_are_forgotten_on_the_real_clock_with_no_call() {
     let store = MemoryStore::new();
     assert!(

@@ -104,7 +104,10 @@ impl Full {
 
     #[inline(always)]
     pub fn touch(&mut self, limit: &Limit, epoch: u8) {
-        self.capacity_and_epoch = limit.capacity | u64::from(epoch) << AMOUNT_BITS;
+        self.capacity_and_epoch = with_epoch(limit.capacity, epoch);
+        if let State::Meter(boxed) = &mut self.state {
+            boxed.1 = *limit;
+        }
     }
 }
 
@@ -118,7 +121,7 @@ pub(super) trait Packed: Machine {
 pub(super) trait Recorded: Packed {
     fn into_full(self, limit: &Limit) -> State;
     /// `None` if the record holds the other machine, which takes a collision of digests.
-    fn in_full<'a>(state: &'a mut State, limit: &Limit) -> Option<&'a mut Self>;
+    fn in_full(state: &mut State) -> Option<&mut Self>;
 }
 
 impl Packed for Meter {
@@ -134,7 +137,7 @@ impl Packed for Meter {
     #[inline(always)]
     fn to_brief(&self, _: &Limit) -> Option<(u64, u64)> {
         let level = u64::try_from(self.level).ok()?;
-        (self.held == 0).then_some((self.time, level))
+        (self.held.units == 0).then_some((self.time, level))
     }
 }
 
@@ -144,11 +147,10 @@ impl Recorded for Meter {
     }
 
     #[inline(always)]
-    fn in_full<'a>(state: &'a mut State, limit: &Limit) -> Option<&'a mut Self> {
+    fn in_full(state: &mut State) -> Option<&mut Self> {
         let State::Meter(boxed) = state else {
             return None;
         };
-        boxed.1 = *limit;
         Some(&mut boxed.0)
     }
 }
@@ -171,7 +173,7 @@ impl Recorded for Ledger {
     }
 
     #[inline(always)]
-    fn in_full<'a>(state: &'a mut State, _: &Limit) -> Option<&'a mut Self> {
+    fn in_full(state: &mut State) -> Option<&mut Self> {
         let State::Ledger(ledger) = state else {
             return None;
         };

@@ -16,6 +16,9 @@ pub(super) const EPOCHS_PER_TURNOVER: usize = 32;
 /// A table smaller than this is kept half empty: it costs little, and lookups are quicker.
 const SMALL_TABLE: usize = 4096;
 
+/// The percentage of a table's slots that are in use when memory is short.
+const TIGHT: usize = 76;
+
 /// The store's budget of bytes.
 pub(super) struct Room {
     /// Less than the cap, by enough for a table and its successor to exist side by side.
@@ -122,30 +125,52 @@ impl Room {
         table: fn(&mut Shard) -> &mut Table<T>,
         now: u64,
     ) {
-        let needed = table(shard).len() + 1;
-        let (bytes, roomy) = (table(shard).bytes(), roomy_capacity::<T>(needed));
-        // A table well short of its share grows even so, and `relieve` finds the bytes elsewhere.
-        let may_grow = bytes < self.share / 2
-            || self.used() + Table::<T>::bytes_for(roomy) - bytes <= self.budget;
-        if may_grow {
-            let epoch = shard.epoch;
-            let has_idle_keys = self.judge(epoch, now, |judge| {
-                let stride = needed.div_ceil(64);
-                table(shard)
-                    .sample(stride)
-                    .any(|record| judge.is_forgettable(record))
-            });
-            if has_idle_keys {
-                self.drop_keys(shard, now, Cut::EXPIRED);
-            }
-            if !table(shard).has_room_for(needed / 8 + 1) {
-                self.resize(table(shard), roomy, epoch);
-            }
-        }
-        while !table(shard).has_room_for(1) {
+        while !self.try_to_grow(shard, table, now) {
+            let before = (table(shard).len(), shard.len());
             let cut = self.judge(shard.epoch, now, |judge| judge.cut(shard, 2048));
             self.drop_keys(shard, now, cut);
+            // If the victims were mostly in the other table, hand its memory on to this one.
+            if (before.0 - table(shard).len()) * 4 < before.1 - shard.len() {
+                self.tighten(shard);
+            }
+            if table(shard).has_room_for(1) {
+                return;
+            }
         }
+    }
+
+    fn try_to_grow<T: Record>(
+        &self,
+        shard: &mut Shard,
+        table: fn(&mut Shard) -> &mut Table<T>,
+        now: u64,
+    ) -> bool {
+        let (needed, bytes) = (table(shard).len() + 1, table(shard).bytes());
+        // A table well short of its share grows even so, and `relieve` finds the bytes elsewhere.
+        let fits = |capacity: &usize| {
+            bytes < self.share / 2
+                || self.used() + Table::<T>::bytes_for(*capacity) - bytes <= self.budget
+        };
+        let sizes = [
+            roomy_capacity::<T>(needed),
+            Table::<T>::capacity_for(needed, TIGHT),
+        ];
+        let Some(capacity) = sizes.into_iter().find(fits) else {
+            return false;
+        };
+
+        let epoch = shard.epoch;
+        let has_idle_keys = self.judge(epoch, now, |judge| {
+            let mut sample = table(shard).sample(needed.div_ceil(64));
+            sample.any(|record| judge.is_forgettable(record))
+        });
+        if has_idle_keys {
+            self.drop_keys(shard, now, Cut::EXPIRED);
+        }
+        if !table(shard).has_room_for(needed / 8 + 1) {
+            self.resize(table(shard), capacity, epoch);
+        }
+        true
     }
 
     /// Evicts until the store is within its budget. Call it with no shard locked.
@@ -226,7 +251,7 @@ impl Room {
 
     fn tighten(&self, shard: &mut Shard) {
         fn tighten<T: Record>(room: &Room, table: &mut Table<T>, epoch: u8) {
-            let tight = Table::<T>::capacity_for(table.len(), 76);
+            let tight = Table::<T>::capacity_for(table.len(), TIGHT);
             if tight < table.capacity() {
                 room.resize(table, tight, epoch);
             }

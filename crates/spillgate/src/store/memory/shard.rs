@@ -152,6 +152,8 @@ impl Shard {
         let mut state: M = record.unpack(&item.terms.limit);
         let (decision, effect) = step(&mut state, op, &item.ask(), now);
         match effect {
+            // A peek under another plan must not change how soon the key is forgotten.
+            Effect::Unchanged if op == Op::Peek => record.set_epoch(self.epoch),
             Effect::Unchanged => record.touch(&item.terms, self.epoch),
             Effect::Written => match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
                 Some(packed) => *record = packed,
@@ -179,12 +181,15 @@ impl Shard {
         let record = self.full.at(index);
         let limit = &item.terms.limit;
         let heap_before = record.heap_bytes();
-        let Some(state) = M::in_full(&mut record.state, limit) else {
+        let Some(state) = M::in_full(&mut record.state) else {
             self.remove_full(index, room);
             return self.apply_to_new::<M>(op, item, now, room);
         };
         let (decision, effect) = step(state, op, &item.ask(), now);
-        record.touch(limit, self.epoch);
+        match op {
+            Op::Peek => record.set_epoch(self.epoch),
+            _ => record.touch(limit, self.epoch),
+        }
         if record.heap_bytes() != heap_before {
             room.ledger_resized(record, heap_before);
         }

@@ -59,9 +59,7 @@ impl SharedStore {
                 break;
             }
             for (member, decision) in members.iter().zip(&mut decisions) {
-                if let Some(receipt) = decision.receipt.take() {
-                    self.take_back(*member, receipt, decision.delay);
-                }
+                self.roll_back(*member, decision);
             }
             complete?;
         }
@@ -109,9 +107,8 @@ impl SharedStore {
     ) -> Option<()> {
         let answers = join_all(parts.iter().map(|part| async move {
             let mut members = part.members.clone();
-            for patience in members.iter_mut().map(|member| &mut member.item.patience) {
-                patience.room = patience.room.min(turn.unwrap_or(u64::MAX));
-                patience.turn = patience.turn.min(turn.unwrap_or(u64::MAX));
+            for item in members.iter_mut().map(|member| &mut member.item) {
+                item.patience = item.patience.within(turn.unwrap_or(u64::MAX));
             }
             self.decide_in_lane(op, turn.unwrap_or(0), &members).await
         }))

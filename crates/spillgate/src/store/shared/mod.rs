@@ -210,22 +210,26 @@ impl SharedStore {
 
     /// Gives back a booking, without waiting for the store.
     pub fn cancel(&self, member: Member, receipt: Receipt) {
-        self.give_back(Op::Cancel(receipt), member, receipt);
+        self.give_back(member, Op::Cancel(receipt), receipt.degraded);
     }
 
-    /// Undoes one part of a set that has failed. Cancelling protects the order of a queue, so a
-    /// full limit may keep the charge; only a charge with a `delay` has an order to protect.
-    fn take_back(&self, member: Member, receipt: Receipt, delay: u64) {
-        match delay {
-            0 => self.give_back(Op::Refund(Some(receipt)), member, receipt),
-            _ => self.cancel(member, receipt),
+    /// Undoes one charge of a set that another member then failed. Only a booked turn has an order
+    /// to keep; any other charge is given back whatever has come after it.
+    fn roll_back(&self, member: Member, decision: &mut Decision) {
+        match decision.receipt.take() {
+            Some(receipt) if decision.delay > 0 => self.cancel(member, receipt),
+            Some(receipt) => self.give_back(
+                member,
+                receipt.refund(&member.item.terms.limit),
+                receipt.degraded,
+            ),
+            None => {}
         }
     }
 
-    /// Sends `op` to whichever store made the charge that `receipt` names.
-    fn give_back(&self, op: Op, member: Member, receipt: Receipt) {
+    fn give_back(&self, member: Member, op: Op, was_charged_locally: bool) {
         self.remembered.forget(&member);
-        if receipt.degraded {
+        if was_charged_locally {
             let _ = self.local.apply(op, &self.outage.stand_in(&member));
         } else {
             self.gatherer.give_back(op, member);

@@ -12,6 +12,11 @@ use crate::rate::SECOND;
 /// After this the store is asked again, so that a reset or refund elsewhere is soon seen.
 const TRUSTED_FOR: u64 = SECOND;
 
+/// A request that asks for more than the remembered one is rejected too, but only the store knows
+/// for how long. This many such requests are passed on; after that it is a flood, and they are told
+/// the remembered wait.
+const REFERRALS: u8 = 8;
+
 // At most 32,768 entries, in about 6 MiB, allocated as shards come into use.
 const SHARDS: usize = 64;
 const SETS_PER_SHARD: usize = 128;
@@ -39,6 +44,7 @@ struct Entry {
     decision: Decision,
     /// When the request was sent, so that the entry never outlasts the store's own answer.
     asked_at: u64,
+    referrals: u8,
 }
 
 /// The moment at which a request went to the store.
@@ -76,6 +82,14 @@ impl Entry {
         })
     }
 
+    /// Whether to pass on a request that this entry rejects.
+    fn refers(&mut self, ask: &Ask, answer: &Decision) -> bool {
+        let is_exact = *ask == self.ask || matches!(answer.retry_after, 0 | NEVER);
+        let refers = !is_exact && self.referrals < REFERRALS;
+        self.referrals += u8::from(refers);
+        refers
+    }
+
     fn useful_until(&self) -> u64 {
         self.asked_at.saturating_add(self.decision.retry_after)
     }
@@ -93,8 +107,16 @@ impl Shard {
             .find(|way| way.as_ref().is_some_and(|entry| entry.digest == digest))
     }
 
-    /// Takes the place of the entry that would be the first to lapse.
+    /// Takes the place of the entry that would be the first to lapse, unless one covers it.
     fn keep(&mut self, entry: Entry) {
+        if let Some(Some(old)) = self.find(entry.digest)
+            && old.ask != entry.ask
+            && old
+                .answer(&entry.ask, entry.asked_at, TRUSTED_FOR)
+                .is_some_and(|answer| !answer.is_allowed())
+        {
+            return;
+        }
         self.sets.resize(SETS_PER_SHARD, [None; WAYS]);
         let worth = |way: &&mut Option<Entry>| {
             way.as_ref().map_or((true, 0), |old| {
@@ -145,14 +167,17 @@ impl Remembered {
         let each = members.iter().map(|member| {
             let mut shard = self.shard(member);
             forgotten += shard.forgotten;
-            let entry = shard.find(member.item.digest).and_then(|way| way.as_ref());
-            let unknown = Decision {
-                remaining: member.item.terms.limit.capacity,
+            let ask = member.item.ask();
+            let known = shard.find(member.item.digest).and_then(|way| {
+                let entry = way.as_mut()?;
+                let answer = entry.answer(&ask, now, trusted_for)?;
+                let can_ask_store = trusted_for <= TRUSTED_FOR;
+                (!(can_ask_store && entry.refers(&ask, &answer))).then_some(answer)
+            });
+            known.unwrap_or(Decision {
+                remaining: ask.limit.capacity,
                 ..Decision::default()
-            };
-            entry
-                .and_then(|entry| entry.answer(&member.item.ask(), now, trusted_for))
-                .unwrap_or(unknown)
+            })
         });
         let decisions: DecisionList = each.collect();
         let rejected = !decisions.iter().all(Decision::is_allowed);
@@ -182,6 +207,7 @@ impl Remembered {
                 ask: member.item.ask(),
                 decision: *decision,
                 asked_at: asked.at,
+                referrals: 0,
             };
             if !rejected {
                 // The store has the last word, but not over a rejection that was asked for later.

@@ -13,7 +13,8 @@
 //!                         here, or 0 within one
 //! reply    u56 time
 //!          for each key:  u8 0 (a ledger, or no state), or 255 (damaged), or the meter as it was:
-//!                         u8 1, u56 time, whole, fraction;  or u8 2, the same, u56 held, release
+//!                         u8 1, u56 time, whole, fraction;  or u8 2, the same, u56 held, release;
+//!                         or u8 6, the same as 2, u56 held for later, later release
 //!          for each step on a ledger, unless its set has a damaged key:
 //!                         u16 times charged, then u56 each: retry (2^53 - 1 for never), delay,
 //!                         used, reset after, next unit after, receipt time
@@ -294,7 +295,7 @@ impl Order {
             cost,
             patience,
         } = self.ask;
-        let none = Receipt::new(0, 0);
+        let none = Receipt::NONE;
         let (op, receipt) = match self.op {
             Op::Check => (1, none),
             Op::Peek => (2, none),
@@ -365,7 +366,7 @@ impl Report {
             reset_after: self.reset_after,
             next_unit_after: self.next_unit_after,
             delay: self.delay,
-            receipt: charged.then(|| Receipt::new(self.receipt_time, 0)),
+            receipt: charged.then(|| Receipt::new(self.receipt_time, 0, ask.cost.min(MAX_USED))),
             degraded: false,
         }
     }
@@ -392,13 +393,18 @@ impl Reader<'_> {
         match self.take()? {
             [0] => {}
             [255] => return Some(None),
-            [form @ (1 | 2)] => {
+            [form @ (1 | 2 | 6)] => {
                 meter.time = self.u56()?;
                 meter.level = u128::from(self.u56()?) * u128::from(limit.rate.period)
                     + u128::from(self.u56()?);
-                if form == 2 {
-                    meter.held = self.u56()?;
-                    meter.release = self.u56().filter(|release| *release >= meter.time)?;
+                let held = &mut meter.held;
+                if form >= 2 {
+                    held.units = self.u56()?;
+                    held.release = self.u56().filter(|release| *release >= meter.time)?;
+                }
+                if form == 6 {
+                    held.later = self.u56().filter(|later| *later <= held.units)?;
+                    held.later_release = self.u56().filter(|release| *release >= held.release)?;
                 }
             }
             _ => return None,

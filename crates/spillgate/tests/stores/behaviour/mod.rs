@@ -49,6 +49,8 @@ macro_rules! behaviour_suite {
                 reading_a_debt_does_not_cancel_it
                 a_boundless_debt_stays_a_debt
                 a_refund_never_credits_a_later_window
+                a_receipt_gives_back_no_more_than_its_own_charge
+                one_refill_is_not_credited_to_two_refunds
                 a_refund_finds_its_own_entry_or_else_the_newest
                 usage_is_kept_when_the_limit_changes
                 plans_share_usage_and_names_do_not
@@ -63,6 +65,9 @@ macro_rules! behaviour_suite {
                 impossible_sets_are_refused_uncharged
                 a_delayed_request_counts_from_when_it_goes_ahead
                 one_users_wait_does_not_stall_a_shared_bucket
+                a_standing_queue_does_not_fill_a_shared_bucket
+                one_deadline_holds_for_the_whole_set
+                one_users_burst_costs_a_shared_limit_only_what_passed
                 racing_sets_never_exceed_either_limit
             }
             behaviour::waiting {

@@ -77,6 +77,30 @@ pub async fn a_refund_never_credits_a_later_window(bed: Bed) {
     }
 }
 
+pub async fn a_receipt_gives_back_no_more_than_its_own_charge(bed: Bed) {
+    for algorithm in Algorithm::ALL {
+        let limiter = bed.limiter(limit(algorithm, "10/min"));
+        assert_eq!(admitted(&limiter, "a", 9).await, 9);
+        let receipt = limiter.check("a").await.unwrap().receipt().unwrap();
+        assert_eq!(
+            limiter.request("a").cost(10).refund(receipt).await.unwrap(),
+            1,
+            "{algorithm}"
+        );
+    }
+}
+
+pub async fn one_refill_is_not_credited_to_two_refunds(bed: Bed) {
+    let limiter = bed.limiter(limit(TokenBucket, "10/10s"));
+    let five = limiter.request("a").cost(5);
+    let first = five.check().await.unwrap().receipt().unwrap();
+    let second = five.check().await.unwrap().receipt().unwrap();
+    assert_eq!(five.refund(first).await.unwrap(), 5);
+    bed.at(5.0);
+    assert_eq!(admitted(&limiter, "a", 11).await, 10);
+    assert_eq!(five.refund(second).await.unwrap(), 0);
+}
+
 pub async fn a_refund_finds_its_own_entry_or_else_the_newest(bed: Bed) {
     let limiter = bed.limiter(limit(SlidingLog, "9/min"));
     let mut receipts = Vec::new();

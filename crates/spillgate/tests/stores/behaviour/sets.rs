@@ -139,6 +139,49 @@ pub async fn one_users_wait_does_not_stall_a_shared_bucket(bed: Bed) {
     }
 }
 
+pub async fn a_standing_queue_does_not_fill_a_shared_bucket(bed: Bed) {
+    let site = bed.store.limiter("site", limit(TokenBucket, "20/s"));
+    let user = bed.store.limiter("user", limit(LeakyBucket, "3/3s"));
+    assert_eq!(admitted(&user, "a", 2).await, 2);
+    for second in 0..40 {
+        bed.at(second.into());
+        let set = AsyncLimiter::check_all(&[site.request("all"), user.request("a")]).await;
+        assert_eq!(set.unwrap().overall().delay(), secs(2.0));
+        assert!(remaining(&site, "all").await >= 15, "at {second}");
+    }
+}
+
+pub async fn one_deadline_holds_for_the_whole_set(bed: Bed) {
+    let quick = bed.store.limiter("quick", limit(TokenBucket, "1/s"));
+    let slow = bed.store.limiter("slow", limit(SlidingLog, "1/h"));
+    assert_eq!(admitted(&slow, "a", 1).await, 1);
+    let set = [quick.request("a").max_wait(secs(2.0)), slow.request("a")];
+    let rejection = AsyncLimiter::wait_all(&set).await.unwrap().overall();
+    assert_eq!(rejection.retry_after(), Some(secs(3598.0)));
+}
+
+pub async fn one_users_burst_costs_a_shared_limit_only_what_passed(bed: Bed) {
+    let user = bed.store.limiter("user", limit(FixedWindow, "10/h"));
+    for (key, algorithm) in [("a", TokenBucket), ("b", SlidingLog)] {
+        let site = bed.store.limiter("site", limit(algorithm, "100/h"));
+        let caller = |_| {
+            let (site, user) = (site.clone(), user.clone());
+            tokio::spawn(async move {
+                AsyncLimiter::check_all(&[site.request("all"), user.request(key)]).await
+            })
+        };
+        let mut passed = 0;
+        for caller in (0..100).map(caller).collect::<Vec<_>>() {
+            passed += u64::from(caller.await.unwrap().unwrap().is_allowed());
+        }
+        assert_eq!(
+            (passed, remaining(&site, "all").await),
+            (10, 90),
+            "{algorithm}"
+        );
+    }
+}
+
 pub async fn racing_sets_never_exceed_either_limit(bed: Bed) {
     let site = bed.store.limiter("site", limit(TokenBucket, "150/h"));
     let user = bed.store.limiter("user", limit(SlidingLog, "20/h"));

@@ -43,6 +43,7 @@ macro_rules! shared_suite {
                 a_hot_key_is_gathered_into_few_calls
                 a_blocked_clients_flood_is_answered_from_memory
                 a_remembered_rejection_hides_no_permit
+                a_larger_cost_gets_its_own_wait_unless_it_floods
                 a_refund_elsewhere_is_seen_within_a_second
                 a_remembered_rejection_blocks_the_sets_that_need_it
                 a_caller_that_leaves_while_booking_gives_its_turn_back

@@ -129,6 +129,19 @@ pub async fn a_remembered_rejection_hides_no_permit(url: &str) {
     );
 }
 
+pub async fn a_larger_cost_gets_its_own_wait_unless_it_floods(url: &str) {
+    let (_, limiter, _) = two_nodes(url, limit(TokenBucket, "10/10s")).await;
+    assert_eq!(admitted(&limiter, "a", 11).await, 10);
+    for cost in [10, 1, 4] {
+        let rejection = limiter.check_cost("a", cost).await.unwrap();
+        assert_eq!(rejection.retry_after(), Some(Duration::from_secs(cost)));
+    }
+    for cost in (1..=10).cycle().take(1000) {
+        assert!(!limiter.check_cost("a", cost).await.unwrap().is_allowed());
+    }
+    assert!(calls(&limiter) < 20, "{}", calls(&limiter));
+}
+
 pub async fn a_refund_elsewhere_is_seen_within_a_second(url: &str) {
     let (clock, here, there) = two_nodes(url, limit(FixedWindow, "10/day")).await;
     assert_eq!(admitted(&here, "a", 11).await, 10);

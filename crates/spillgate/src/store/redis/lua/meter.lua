@@ -5,7 +5,9 @@
 local time_of = {}
 
 local meter = {}
-local whole_of, fraction_of, held_of, release_of = {}, {}, {}, {}
+local whole_of, fraction_of = {}, {}
+-- For the few keys that hold units: { units, release, later, later_release }.
+local held_of = {}
 
 local function less(whole, fraction, by_whole, by_fraction, period)
   whole, fraction = whole - by_whole, fraction - by_fraction
@@ -37,12 +39,13 @@ local function time_to_drain(ask, from, whole, fraction)
   return wait < HORIZON and wait or HORIZON
 end
 
--- The level at `at`, and the units still held then.
+-- The level at `at`, and what is still held then.
 local function level_at(key, ask, at)
-  local whole, fraction, from, held = whole_of[key], fraction_of[key], time_of[key], held_of[key] or 0
-  if held > 0 and release_of[key] <= at then
-    whole, fraction = drain(ask, whole, fraction, from, release_of[key])
-    whole, from, held = whole + held, release_of[key], 0
+  local whole, fraction, from, held = whole_of[key], fraction_of[key], time_of[key], held_of[key]
+  while held and held.release <= at do
+    whole, fraction = drain(ask, whole, fraction, from, held.release)
+    whole, from = whole + held.units - held.later, held.release
+    held = held.later > 0 and { units = held.later, release = held.later_release, later = 0 } or nil
   end
   if from ~= at then whole, fraction = drain(ask, whole, fraction, from, at) end
   return whole, fraction, held
@@ -51,8 +54,24 @@ end
 local function advance(key, ask, at)
   local whole, fraction, held = level_at(key, ask, at)
   time_of[key], whole_of[key], fraction_of[key] = at, whole, fraction
-  if held == 0 and held_of[key] then held_of[key] = nil end
+  if held_of[key] then held_of[key] = held end
   return whole, fraction, held
+end
+
+local function hold(key, units, go)
+  local held = held_of[key] or { units = 0, release = go, later = 0 }
+  if go > held.release then
+    held.later_release = held.later > 0 and math.max(held.later_release, go) or go
+    held.later = held.later + units
+  end
+  held_of[key], held.units = held, held.units + units
+end
+
+-- Takes `units` from what is held, and up to `later` of them from the second release.
+local function unhold(key, units, later)
+  local held = held_of[key]
+  held.units, held.later = held.units - units, math.max(held.later - later, 0)
+  if held.units == 0 then held_of[key] = nil end
 end
 
 function meter.clear(key)
@@ -62,44 +81,50 @@ end
 
 function meter.load(key, value)
   local form, size = byte(value), #value
-  if not (form == 1 and size == 22 or form == 2 and size == 36) then return end
+  if not (form == 1 and size == 22 or form == 2 and size == 36 or form == 6 and size == 50) then return end
   local time, whole, fraction = read('>xI7I7I7', value)
   if time >= EXACT or whole > HORIZON or fraction > 2 ^ 45 then return end
-  if form == 2 then
-    local held, release = read('>I7I7', value, 23)
-    if held > HORIZON or release < time or release >= EXACT then return end
-    held_of[key], release_of[key] = held, release
+  if form > 1 then
+    local units, release = read('>I7I7', value, 23)
+    local later, later_release = 0, release
+    if form == 6 then later, later_release = read('>I7I7', value, 37) end
+    if units > HORIZON or later > units or release < time or later_release < release or later_release >= EXACT then
+      return
+    end
+    held_of[key] = { units = units, release = release, later = later, later_release = later_release }
   end
   time_of[key], whole_of[key], fraction_of[key] = time, whole, fraction
 end
 
 function meter.save(key, seconds)
-  local value
-  if (held_of[key] or 0) > 0 then
-    value = pack('>BI7I7I7I7I7', 2, time_of[key], whole_of[key], fraction_of[key], held_of[key], release_of[key])
-  else
-    value = pack('>BI7I7I7', 1, time_of[key], whole_of[key], fraction_of[key])
-  end
+  local held = held_of[key]
+  local form = not held and 1 or held.later == 0 and 2 or 6
+  local value = pack('>BI7I7I7', form, time_of[key], whole_of[key], fraction_of[key])
+  if form > 1 then value = value .. pack('>I7I7', held.units, held.release) end
+  if form == 6 then value = value .. pack('>I7I7', held.later, held.later_release) end
   call('SET', KEYS[key], value, 'EX', seconds)
 end
 
 function meter.used(key, ask, at)
   local whole, fraction, held = level_at(key, ask, at)
-  return fraction > 0 and whole + held + 1 or whole + held
+  if held then whole = whole + held.units end
+  return fraction > 0 and whole + 1 or whole
 end
 
 function meter.wait_for(key, ask, at, units)
-  local whole, fraction, held = level_at(key, ask, at)
-  local excess = whole + held - units
+  local from, whole, fraction, held = at, level_at(key, ask, at)
+  while held and held.units > units do
+    from = held.release
+    whole, fraction, held = level_at(key, ask, from)
+  end
+  local excess = whole + (held and held.units or 0) - units
   if excess < 0 or excess + fraction == 0 then return 0 end
-  if held <= units then return time_to_drain(ask, at, excess, fraction) end
-  local release = release_of[key]
-  whole, fraction = drain(ask, whole, fraction, at, release)
-  return math.min(release - at + time_to_drain(ask, release, whole + held - units, fraction), HORIZON)
+  local wait = from - at + time_to_drain(ask, from, excess, fraction)
+  return wait < HORIZON and wait or HORIZON
 end
 
 function meter.charge(key, ask, at, lead, cost)
-  local whole, fraction, held = advance(key, ask, at)
+  local whole, fraction = advance(key, ask, at)
   if lead > 0 then
     local go = at + lead
     local by_whole, by_fraction = drained(ask, at, go)
@@ -114,8 +139,7 @@ function meter.charge(key, ask, at, lead, cost)
         whole, fraction = whole + by_whole, fraction + by_fraction
         if fraction >= ask.period then whole, fraction = whole + 1, fraction - ask.period end
       else
-        held_of[key], release_of[key] = held + cost, held > 0 and math.max(release_of[key], go) or go
-        return
+        return hold(key, cost, go)
       end
       fraction_of[key] = fraction
     end
@@ -125,15 +149,19 @@ end
 
 function meter.refund_newest(key, ask, at)
   local whole, fraction, held = advance(key, ask, at)
-  local from_held = math.min(ask.cost, held)
-  held_of[key] = held - from_held
+  local from_held = held and math.min(ask.cost, held.units) or 0
+  if held then unhold(key, from_held, from_held) end
   whole_of[key], fraction_of[key] = less(whole, fraction, ask.cost - from_held, 0, ask.period)
 end
 
 function meter.refund(key, ask, at, only_last)
   local whole, fraction, held = advance(key, ask, at)
   if ask.receipt_time > at then
-    if ask.receipt_time == release_of[key] then held_of[key] = math.max(held - ask.cost, 0) end
+    if held and held.later > 0 and ask.receipt_time == held.later_release then
+      unhold(key, math.min(ask.cost, held.later), ask.cost)
+    elseif held and ask.receipt_time == held.release then
+      unhold(key, math.min(ask.cost, held.units - held.later), 0)
+    end
     return
   end
   local left, left_fraction = drain(ask, ask.receipt_whole, ask.receipt_fraction, ask.receipt_time, at)

@@ -9,13 +9,12 @@
 //!   It is charged now, and the lease ends with the period.
 //! - A continuous bucket is charged now, and spent up to one life later. So a span admits no more
 //!   than an exact bucket does in a span one life longer. Booking a later turn would be stricter,
-//!   but a bucket keeps one release time for all bookings, which steady renewals would put off for
-//!   ever.
+//!   but would keep the tokens from refilling meanwhile, and most could not be given back.
 
 use smallvec::smallvec;
 
 use super::sizing::Size;
-use crate::algorithm::{Op, Patience};
+use crate::algorithm::Patience;
 use crate::store::shared::wire::Job;
 use crate::store::shared::{Member, Members};
 use crate::{Algorithm, Decision, Limit, Receipt, Refill};
@@ -39,11 +38,7 @@ impl Lease {
         left: 0,
         asked: 0,
         life: 0,
-        receipt: Receipt {
-            time: 0,
-            level: 0,
-            degraded: false,
-        },
+        receipt: Receipt::NONE,
     };
 
     /// False also if the clock has gone back.
@@ -55,14 +50,12 @@ impl Lease {
     /// Empties the lease, and returns the job that gives back what it held. The job must be sent at
     /// most once: a second would give back permits that were spent.
     pub fn give_back(&mut self, member: &Member) -> Option<Job> {
-        let (units, mut receipt) = (std::mem::take(&mut self.left), self.receipt);
-        let limit = &member.item.terms.limit;
-        if limit.algorithm.is_bucket() {
-            // What lay under these tokens may have been given back too, so count them as the first
-            // to drain. Otherwise a refill could be credited twice.
-            receipt.level = u128::from(units) * u128::from(limit.rate.period);
+        let units = std::mem::take(&mut self.left);
+        let refund = Receipt {
+            cost: units,
+            ..self.receipt
         }
-        let refund = Op::Refund(Some(receipt));
+        .refund(&member.item.terms.limit);
         (units > 0).then(|| Job::together(refund, smallvec![costing(member, units)]))
     }
 }

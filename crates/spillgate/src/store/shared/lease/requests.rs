@@ -122,10 +122,10 @@ impl SharedStore {
         decisions: &mut [Decision],
     ) {
         for ((member, local), decision) in members.iter().zip(local).zip(decisions) {
-            match (decision.receipt.take(), local) {
-                (None, _) => {}
-                (Some(receipt), None) => self.take_back(*member, receipt, decision.delay),
-                (Some(_), Some((_, taken))) => {
+            match local {
+                None => self.roll_back(*member, decision),
+                Some(_) if decision.receipt.take().is_none() => {}
+                Some((_, taken)) => {
                     decision.remaining += taken.left;
                     leases.give_back(leases.table.put_back(member, *taken));
                 }

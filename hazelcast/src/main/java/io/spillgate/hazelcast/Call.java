@@ -54,7 +54,7 @@ final class Call {
     machines = new Machine[keys.length];
     reply =
         ByteBuffer.allocate(
-            U56.BYTES + keys.length * Meter.SIZE_WITH_HELD_UNITS + steps.length * REPORT_SIZE);
+            U56.BYTES + keys.length * Meter.LARGEST_SIZE + steps.length * REPORT_SIZE);
   }
 
   private static long memberTime() {

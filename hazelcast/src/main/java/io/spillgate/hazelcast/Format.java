@@ -10,6 +10,7 @@ final class Format {
   static final byte LEDGER = 3;
   static final byte LEDGER_PAGE = 4;
   static final byte LAST_CALL = 5;
+  static final byte METER_WITH_TWO_RELEASES = 6;
 
   private Format() {}
 

@@ -5,7 +5,8 @@ import java.nio.ByteBuffer;
 /** The state of both buckets: a level that drains. */
 final class Meter extends Machine {
   private static final int SIZE = 1 + 3 * U56.BYTES;
-  static final int SIZE_WITH_HELD_UNITS = SIZE + 2 * U56.BYTES;
+  private static final int RELEASE_SIZE = 2 * U56.BYTES;
+  static final int LARGEST_SIZE = SIZE + 2 * RELEASE_SIZE;
   private static final long LONGEST_PERIOD = 1L << 45;
 
   /** As of {@link #time}. */
@@ -16,38 +17,53 @@ final class Meter extends Machine {
 
   private long release;
 
+  /** Those of the held units that wait for {@link #laterRelease} instead. */
+  private long later;
+
+  private long laterRelease;
+
   /** A null value is a key with no usage. */
   Meter(byte[] key, byte[] value, long now) {
     super(key, now);
     if (value == null) {
       return;
     }
-    boolean holds = Format.is(value, Format.METER_WITH_HELD_UNITS);
+    boolean holdsLater = Format.is(value, Format.METER_WITH_TWO_RELEASES);
+    boolean holds = holdsLater || Format.is(value, Format.METER_WITH_HELD_UNITS);
     DamagedValueException.unless(
-        holds
-            ? value.length == SIZE_WITH_HELD_UNITS
-            : value.length == SIZE && Format.is(value, Format.METER),
-        key);
+        (holds || Format.is(value, Format.METER)) && value.length == size(holds, holdsLater), key);
     ByteBuffer in = ByteBuffer.wrap(value).position(1);
     time = U56.get(in);
     level = new Level(U56.get(in), U56.get(in));
     held = holds ? U56.get(in) : 0;
     release = holds ? U56.get(in) : time;
+    later = holdsLater ? U56.get(in) : 0;
+    laterRelease = holdsLater ? U56.get(in) : release;
     DamagedValueException.unless(
         level.whole() + held <= HORIZON
             && level.fraction() <= LONGEST_PERIOD
             && time <= release
-            && release <= U56.MAX,
+            && later <= held
+            && release <= laterRelease
+            && laterRelease <= U56.MAX,
         key);
+  }
+
+  private static int size(boolean holds, boolean holdsLater) {
+    return SIZE + (holds ? RELEASE_SIZE : 0) + (holdsLater ? RELEASE_SIZE : 0);
   }
 
   @Override
   void write(Changes changes, long until) {
-    ByteBuffer out = ByteBuffer.allocate(held > 0 ? SIZE_WITH_HELD_UNITS : SIZE);
-    out.put(held > 0 ? Format.METER_WITH_HELD_UNITS : Format.METER);
+    ByteBuffer out = ByteBuffer.allocate(size(held > 0, later > 0));
+    byte holding = later > 0 ? Format.METER_WITH_TWO_RELEASES : Format.METER_WITH_HELD_UNITS;
+    out.put(held > 0 ? holding : Format.METER);
     U56.put(out, time, level.whole(), level.fraction());
     if (held > 0) {
       U56.put(out, held, release);
+    }
+    if (later > 0) {
+      U56.put(out, later, laterRelease);
     }
     changes.put(key, out.array(), until);
   }
@@ -56,6 +72,7 @@ final class Meter extends Machine {
   void clear() {
     level = Level.ZERO;
     held = 0;
+    later = 0;
   }
 
   @Override
@@ -65,14 +82,10 @@ final class Meter extends Machine {
 
   @Override
   long waitFor(Ask ask, long at, long units) {
-    Level target = Level.of(units);
-    long stillHeld = heldAt(at);
-    if (stillHeld <= units) {
-      return timeToDrain(ask, at, levelAt(ask, at).plus(stillHeld).minus(target, ask.period()));
-    }
-    // Some of the held units must drain too, which cannot start before their release.
-    Level excess = levelAt(ask, release).minus(target, ask.period());
-    return Math.min(release - at + timeToDrain(ask, release, excess), HORIZON);
+    // Held units that must drain too cannot start to before their release.
+    long from = heldAt(at) <= units ? at : later <= units ? release : laterRelease;
+    Level excess = levelAt(ask, from).plus(heldAt(from)).minus(Level.of(units), ask.period());
+    return Math.min(from - at + timeToDrain(ask, from, excess), HORIZON);
   }
 
   @Override
@@ -88,10 +101,9 @@ final class Meter extends Machine {
         }
       } else if (lead <= waitFor(ask, at, Math.max(ask.capacity() - cost, 0))) {
         level = levelAt(ask, go).plus(untilThen, ask.period());
-        held = heldAt(go);
+        passReleases(go);
       } else {
-        release = held > 0 ? Math.max(release, go) : go;
-        held += cost;
+        hold(cost, go);
         return;
       }
     }
@@ -101,8 +113,7 @@ final class Meter extends Machine {
   @Override
   void refundNewest(Ask ask, long at) {
     advance(ask, at);
-    long fromHeld = Math.min(ask.cost(), held);
-    held -= fromHeld;
+    long fromHeld = removeNewestHeld(ask.cost());
     level = level.minus(Level.of(ask.cost() - fromHeld), ask.period());
   }
 
@@ -110,8 +121,10 @@ final class Meter extends Machine {
   void refund(Ask ask, long at, boolean onlyLast) {
     advance(ask, at);
     if (ask.receiptTime() > at) {
-      if (ask.receiptTime() == release) {
-        held = Math.max(held - ask.cost(), 0);
+      if (later > 0 && ask.receiptTime() == laterRelease) {
+        removeNewestHeld(Math.min(ask.cost(), later));
+      } else if (ask.receiptTime() == release) {
+        held = Math.max(held - ask.cost(), later);
       }
       return;
     }
@@ -121,21 +134,50 @@ final class Meter extends Machine {
     }
   }
 
+  private void hold(long units, long go) {
+    if (held == 0) {
+      release = go;
+    } else if (go > release) {
+      laterRelease = later > 0 ? Math.max(laterRelease, go) : go;
+      later += units;
+    }
+    held += units;
+  }
+
+  private long removeNewestHeld(long units) {
+    long removed = Math.min(units, held);
+    held -= removed;
+    later = Math.max(later - removed, 0);
+    return removed;
+  }
+
   private void advance(Ask ask, long to) {
     level = levelAt(ask, to);
-    held = heldAt(to);
+    passReleases(to);
     time = to;
   }
 
+  private void passReleases(long to) {
+    held = heldAt(to);
+    if (release <= to && later > 0) {
+      release = laterRelease;
+      later = 0;
+    }
+  }
+
   private long heldAt(long at) {
-    return release <= at ? 0 : held;
+    return at < release ? held : at < laterRelease ? later : 0;
   }
 
   private Level levelAt(Ask ask, long at) {
-    if (held == heldAt(at)) {
+    if (held == 0 || at < release) {
       return drain(ask, level, time, at);
     }
-    return drain(ask, drain(ask, level, time, release).plus(held), release, at);
+    Level released = drain(ask, level, time, release).plus(held - later);
+    if (later == 0 || at < laterRelease) {
+      return drain(ask, released, release, at);
+    }
+    return drain(ask, drain(ask, released, release, laterRelease).plus(later), laterRelease, at);
   }
 
   private static Level drain(Ask ask, Level level, long from, long to) {
