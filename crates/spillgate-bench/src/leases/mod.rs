@@ -1,6 +1,7 @@
 //! Leases: the cost of a leased check beside a memory-store check, and a run across regions.
 //!
-//! Arguments: `check` or `regions` for that part alone; `hazelcast` in place of Redis.
+//! Arguments: `check` or `regions` for that part alone; `hazelcast` in place of Redis; a number
+//! of seconds for the run across regions.
 
 mod regions;
 
@@ -11,8 +12,8 @@ use anyhow::{Result, ensure};
 use spillgate::{Algorithm, AsyncLimiter, Limit, Rate, Store};
 use spillgate_test_servers::{hazelcast, redis};
 
-const CHECKS_PER_ROUND: usize = 200_000;
-const ROUNDS: usize = 21;
+const CHECKS_PER_ROUND: usize = 20_000;
+const ROUNDS: usize = 201;
 
 /// A real store on loopback.
 enum Backend {
@@ -59,9 +60,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
 }
 
 async fn checks(url: &str) -> Result<()> {
-    println!(
-        "Nanoseconds per `AsyncLimiter::check`, renewals included: medians of {ROUNDS} rounds.\n"
-    );
+    println!("Nanoseconds per `AsyncLimiter::check`: medians of {ROUNDS} rounds.\n");
     println!("| Algorithm | Busy keys | Memory store | Leased | Ratio | Decided by a lease |");
     println!("|---|--:|--:|--:|--:|--:|");
     let rate = Rate::new(Limit::MAX_COUNT, Duration::from_secs(3600))?;
@@ -80,7 +79,10 @@ async fn checks(url: &str) -> Result<()> {
             let from_leases = || store.shared_stats().map_or(0, |stats| stats.leased);
 
             // Leases start small, and grow with demand.
-            for _ in 0..2 * ROUNDS {
+            let requests = keys.iter().cycle().take(CHECKS_PER_ROUND);
+            let requests = Vec::from_iter(requests.map(|key| leased.request(key)));
+            AsyncLimiter::check_batch(&requests).await?;
+            for _ in 0..ROUNDS {
                 round(&leased, &keys).await?;
             }
             let (before, mut rounds) = (from_leases(), Vec::new());
@@ -107,7 +109,7 @@ async fn checks(url: &str) -> Result<()> {
     Ok(())
 }
 
-/// The store's tasks share this thread, as in the server, so their time is counted too.
+/// The store's tasks share this thread, as in the server, and run when it yields.
 #[inline(never)]
 async fn round(limiter: &AsyncLimiter, keys: &[String]) -> Result<f64> {
     const BETWEEN_YIELDS: usize = 10_000;

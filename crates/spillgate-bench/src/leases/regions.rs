@@ -31,7 +31,9 @@ struct Sample {
 
 pub fn run(arguments: &[String]) -> Result<()> {
     let (binary, backend) = (spillgate_binary()?, Backend::start(arguments));
-    println!("{LIMIT} a minute on a sliding counter, for {SECONDS} s of random arrivals.\n");
+    let seconds = arguments.iter().find_map(|it| it.parse::<u16>().ok());
+    let seconds = seconds.map_or(SECONDS, f64::from);
+    println!("{LIMIT} a minute on a sliding counter, for {seconds} s of random arrivals.\n");
     println!(
         "| Demand | Requests | Rejected | Most in any minute | Limit used | Did not wait | Requests per store call |"
     );
@@ -40,7 +42,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         let (binary, port, url) = (&binary, backend.port(), backend.url());
         let rows = [2.0, 0.5].map(|load| {
             let url = url.clone();
-            scope.spawn(move || row(binary, port, &url, load))
+            scope.spawn(move || row(binary, port, &url, load, seconds))
         });
         rows.into_iter().try_for_each(|row| {
             println!("{}", row.join().expect("a run does not panic")?);
@@ -49,7 +51,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     })
 }
 
-fn row(binary: &Path, port: u16, url: &str, load: f64) -> Result<String> {
+fn row(binary: &Path, port: u16, url: &str, load: f64, seconds: f64) -> Result<String> {
     let (relay, directory) = (Relay::to(port, ROUND_TRIP), tempfile::tempdir()?);
     let url = url.replace(&format!("127.0.0.1:{port}"), &relay.address().to_string());
     let policy = format!(
@@ -64,12 +66,17 @@ fn row(binary: &Path, port: u16, url: &str, load: f64) -> Result<String> {
         let args = ["serve", "--config", "policy.toml", "--listen", &listen];
         let server = Server::start(binary, &args, directory.path(), address)?;
         let per_second = load * share * LIMIT as f64 / MINUTE;
-        nodes.push((server, address, Mutex::new(arrivals(per_second))));
+        nodes.push((server, address, Mutex::new(arrivals(per_second, seconds))));
     }
     // A client that found its own way round the relay would make the run meaningless.
     for (_, address, _) in &nodes {
         let (mut connection, start) = (connect(*address)?, Instant::now());
-        ensure!(call(&mut connection, "peek")?, "the store is away");
+        while !call(&mut connection, "peek")? {
+            ensure!(start.elapsed().as_secs() < 30, "the store is away");
+            thread::sleep(ROUND_TRIP);
+        }
+        let start = Instant::now();
+        call(&mut connection, "peek")?;
         ensure!(
             start.elapsed() >= ROUND_TRIP,
             "the relay is not in the path"
@@ -94,7 +101,10 @@ fn report(load: f64, samples: &[Sample], calls: u64) -> String {
     let in_minute_from = |nth: usize| times[nth..].partition_point(|it| *it < times[nth] + MINUTE);
     // From how soon each permit is used again, which does not depend on where the run ends.
     let reuses = Vec::from_iter(times.windows(LIMIT + 1).map(|it| it[LIMIT] - it[0]));
-    let used = MINUTE * reuses.len() as f64 / reuses.iter().sum::<f64>();
+    let used = match reuses.len() {
+        0 => times.len() as f64 / LIMIT as f64,
+        count => MINUTE * count as f64 / reuses.iter().sum::<f64>(),
+    };
     let prompt = (samples.iter()).filter(|it| it.answered - it.sent < ROUND_TRIP.as_secs_f64());
     format!(
         "| {load}× the limit | {} | {} | {} | {:.1}% | {:.2}% | {:.0} |",
@@ -108,9 +118,9 @@ fn report(load: f64, samples: &[Sample], calls: u64) -> String {
 }
 
 /// Latest first.
-fn arrivals(per_second: f64) -> Vec<f64> {
+fn arrivals(per_second: f64, seconds: f64) -> Vec<f64> {
     let next = |time: &f64| Some(time - (1.0 - fastrand::f64()).ln() / per_second);
-    let times = std::iter::successors(Some(0.0), next).take_while(|time| *time < SECONDS);
+    let times = std::iter::successors(Some(0.0), next).take_while(|time| *time < seconds);
     let mut times = Vec::from_iter(times);
     times.reverse();
     times
@@ -142,14 +152,15 @@ fn connect(to: SocketAddr) -> Result<BufReader<TcpStream>> {
     Ok(BufReader::new(stream))
 }
 
-/// Whether the answer was 200.
+/// Whether the request was allowed.
 fn call(connection: &mut BufReader<TcpStream>, name: &str) -> Result<bool> {
     let request = format!("POST /v1/{name}?key=a HTTP/1.1\r\nHost: localhost\r\n\r\n");
     connection.get_mut().write_all(request.as_bytes())?;
     let mut head = String::new();
     while connection.read_line(&mut head)? > "\r\n".len() {}
     let length = (head.lines()).find_map(|line| line.strip_prefix("content-length: "));
-    connection.read_exact(&mut vec![0; length.context("no answer")?.parse()?])?;
+    let mut body = vec![0; length.context("no answer")?.parse()?];
+    connection.read_exact(&mut body)?;
     ensure!(matches!(&head[9..12], "200" | "429"), "{head}");
-    Ok(&head[9..12] == "200")
+    Ok(str::from_utf8(&body)?.contains(r#""allowed":true"#))
 }

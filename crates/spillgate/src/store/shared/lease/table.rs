@@ -19,13 +19,13 @@ use crate::{Decision, Limit, MemoryStore};
 const BUSY: u32 = 4;
 /// A slot of the hash map, with its control byte.
 const SLOT_BYTES: usize = size_of::<(StateKey, Holding)>() + 1;
-const MOST_NEWCOMERS_PER_SHARD: usize = 1024;
+const MOST_SETS_PER_SHARD: usize = 256;
 
 pub(super) struct Table {
     /// A power of two in number.
     shards: Box<[CachePadded<SpinMutex<Shard>>]>,
     holdings_per_shard: usize,
-    newcomers_per_shard: usize,
+    sets_per_shard: usize,
     is_closed: AtomicBool,
     /// Its cap covers this table too.
     memory: MemoryStore,
@@ -35,16 +35,19 @@ pub(super) struct Table {
 struct Shard {
     holdings: HashMap<StateKey, Holding>,
     /// Counts the requests of light keys, so that a flood of new keys takes no holding.
-    newcomers: Vec<Newcomer>,
+    newcomers: Vec<Newcomers>,
     bytes: usize,
     decisions: u64,
 }
+
+/// The places in which a key may be counted.
+type Newcomers = [Newcomer; 4];
 
 #[derive(Clone, Copy, Default)]
 struct Newcomer {
     tag: u32,
     requests: u32,
-    since: u64,
+    until: u64,
 }
 
 /// What a table holds, and has done.
@@ -66,8 +69,7 @@ impl Table {
         Self {
             shards: (0..shards).map(|_| CachePadded::default()).collect(),
             holdings_per_shard: slots * 7 / 16,
-            newcomers_per_shard: (share / 8 / size_of::<Newcomer>())
-                .clamp(1, MOST_NEWCOMERS_PER_SHARD),
+            sets_per_shard: (share / 8 / size_of::<Newcomers>()).clamp(1, MOST_SETS_PER_SHARD),
             is_closed: AtomicBool::new(false),
             memory,
         }
@@ -135,7 +137,7 @@ impl Table {
         if !is_demand || self.is_closed.load(SeqCst) {
             return false;
         }
-        (shard.newcomers).resize(self.newcomers_per_shard, Newcomer::default());
+        (shard.newcomers).resize(self.sets_per_shard, Newcomers::default());
         let busy_since = shard.count_newcomer(member, now);
         let busy_since = busy_since.filter(|_| shard.holdings.len() < self.holdings_per_shard);
         if let Some(since) = busy_since {
@@ -232,7 +234,7 @@ impl Table {
             0 => 0,
             capacity => (capacity + 1).next_power_of_two(),
         };
-        let bytes = slots * SLOT_BYTES + shard.newcomers.capacity() * size_of::<Newcomer>();
+        let bytes = slots * SLOT_BYTES + shard.newcomers.capacity() * size_of::<Newcomers>();
         (self.memory).account(std::mem::replace(&mut shard.bytes, bytes), bytes);
     }
 }
@@ -240,26 +242,31 @@ impl Table {
 impl Shard {
     /// Returns when the key's requests began, once there have been enough of them.
     fn count_newcomer(&mut self, member: &Member, now: u64) -> Option<u64> {
-        let (digest, places) = (member.item.digest, self.newcomers.len());
-        let (place, tag) = (
-            &mut self.newcomers[digest as usize % places],
+        let life = longest_life(&member.item.terms.limit);
+        let (digest, sets) = (member.item.digest, self.newcomers.len());
+        let (set, tag) = (
+            &mut self.newcomers[digest as usize % sets],
             (digest >> 32) as u32,
         );
-        let is_stale = now.wrapping_sub(place.since) > longest_life(&member.item.terms.limit);
-        if is_stale || place.requests == 0 {
+        for place in set.iter_mut().filter(|place| now >= place.until) {
+            place.requests = 0;
+        }
+        let place = set
+            .iter_mut()
+            .min_by_key(|it| (it.tag != tag, it.requests))?;
+        if place.requests == 0 {
             *place = Newcomer {
                 tag,
                 requests: 0,
-                since: now,
+                until: now + life,
             };
-        }
-        if place.tag != tag {
-            // Keys that share a place wear each other down, and the busier wins it.
+        } else if place.tag != tag {
+            // Keys that crowd a set wear each other down, and the busier stay.
             place.requests -= 1;
             return None;
         }
         place.requests += 1;
-        (place.requests == BUSY).then(|| std::mem::take(place).since)
+        (place.requests == BUSY).then(|| std::mem::take(place).until.saturating_sub(life))
     }
 }
 
