@@ -18,6 +18,7 @@ const MINUTE: f64 = 60.0;
 /// Long enough for a whole second quota to be spent.
 const SECONDS: f64 = 130.0;
 const ROUND_TRIP: Duration = Duration::from_millis(80);
+const IDLE: Duration = Duration::from_secs(10);
 const SPLIT: [f64; 3] = [0.80, 0.15, 0.05];
 /// Enough that requests still leave on time while all of them wait for the store.
 const CONNECTIONS: usize = 48;
@@ -35,9 +36,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
     let seconds = seconds.map_or(SECONDS, f64::from);
     println!("{LIMIT} a minute on a sliding counter, for {seconds} s of random arrivals.\n");
     println!(
-        "| Demand | Requests | Rejected | Most in any minute | Limit used | Did not wait | Requests per store call |"
+        "| Demand | Requests | Rejected | Most in any minute | Limit used | Did not wait | Requests per store call | The same, less idle pings |"
     );
-    println!("|---|{}", "--:|".repeat(6));
+    println!("|---|{}", "--:|".repeat(7));
     thread::scope(|scope| {
         let (binary, port, url) = (&binary, backend.port(), backend.url());
         let rows = [2.0, 0.5].map(|load| {
@@ -83,6 +84,11 @@ fn row(binary: &Path, port: u16, url: &str, load: f64, seconds: f64) -> Result<S
         );
     }
 
+    // A node pings its store whether or not it has traffic.
+    let before = relay.messages();
+    thread::sleep(IDLE);
+    let pings = (relay.messages() - before) as f64 * seconds / IDLE.as_secs_f64();
+
     let (start, calls_before) = (Instant::now(), relay.messages());
     let samples: Result<Vec<_>> = thread::scope(|scope| {
         let each = nodes.iter().flat_map(|node| [node; CONNECTIONS]);
@@ -91,10 +97,11 @@ fn row(binary: &Path, port: u16, url: &str, load: f64, seconds: f64) -> Result<S
         Vec::from_iter(clients).into_iter().map(join).collect()
     });
     let samples: Vec<Sample> = samples?.into_iter().flatten().collect();
-    Ok(report(load, &samples, relay.messages() - calls_before))
+    let calls = (relay.messages() - calls_before) as f64;
+    Ok(report(load, &samples, calls, pings))
 }
 
-fn report(load: f64, samples: &[Sample], calls: u64) -> String {
+fn report(load: f64, samples: &[Sample], calls: f64, pings: f64) -> String {
     let admitted = samples.iter().filter(|sample| sample.is_admitted);
     let mut times = Vec::from_iter(admitted.map(|it| it.sent.midpoint(it.answered)));
     times.sort_by(f64::total_cmp);
@@ -107,13 +114,14 @@ fn report(load: f64, samples: &[Sample], calls: u64) -> String {
     };
     let prompt = (samples.iter()).filter(|it| it.answered - it.sent < ROUND_TRIP.as_secs_f64());
     format!(
-        "| {load}× the limit | {} | {} | {} | {:.1}% | {:.2}% | {:.0} |",
+        "| {load}× the limit | {} | {} | {} | {:.1}% | {:.2}% | {:.0} | {:.0} |",
         samples.len(),
         samples.len() - times.len(),
         (0..times.len()).map(in_minute_from).max().unwrap_or(0),
         used * 100.0,
         prompt.count() as f64 * 100.0 / samples.len() as f64,
-        samples.len() as f64 / calls as f64,
+        samples.len() as f64 / calls,
+        samples.len() as f64 / (calls - pings),
     )
 }
 

@@ -246,7 +246,8 @@ impl Shard {
         let (digest, sets) = (member.item.digest, self.newcomers.len());
         let (set, tag) = (
             &mut self.newcomers[digest as usize % sets],
-            (digest >> 32) as u32,
+            // Never 0, which empty places have.
+            (digest >> 32) as u32 | 1,
         );
         for place in set.iter_mut().filter(|place| now >= place.until) {
             place.requests = 0;
