@@ -104,7 +104,12 @@ fn the_bound_holds_for_3_to_500_nodes() {
     for limit in leasable("1000/5s") {
         for nodes in [3, 10, 60, 500].repeat(seeds) {
             seed += 1;
-            let scenario = stormy(seed, limit, nodes, OnStoreError::Deny);
+            let mut scenario = stormy(seed, limit, nodes, OnStoreError::Deny);
+            // Lost messages strand permits, and that slack would hide a small excess.
+            if seed % 8 < 4 {
+                (scenario.trouble.loss, scenario.dearest) = (0.0, 1);
+                scenario.load = scenario.load.max(2.0);
+            }
             let outcome = scenario.run();
             let context = format!("{scenario}");
             assert_within_bound(&limit, &outcome.admitted, &context);
