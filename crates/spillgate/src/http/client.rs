@@ -21,15 +21,19 @@ pub(crate) fn client_address(request: &HttpRequest<'_>, trusted: &NetworkSet) ->
     }
 }
 
-fn forwarded_client(request: &HttpRequest<'_>, peer: IpAddr, trusted: &NetworkSet) -> IpAddr {
-    let entries = request
+/// The entries of `X-Forwarded-For`, from the right.
+fn forwarded_for<'a>(request: &HttpRequest<'a>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    request
         .header(&FORWARDED_FOR)
         .rev()
         .flat_map(|line| line.rsplit(|&b| b == b','))
         .map(<[u8]>::trim_ascii)
-        .filter(|entry| !entry.is_empty());
+        .filter(|entry| !entry.is_empty())
+}
+
+fn forwarded_client(request: &HttpRequest<'_>, peer: IpAddr, trusted: &NetworkSet) -> IpAddr {
     let mut client = peer;
-    for entry in entries {
+    for entry in forwarded_for(request) {
         // Whatever lies left of an unreadable entry may be the client's own invention.
         let Some(address) = parse_entry(entry) else {
             break;
@@ -73,7 +77,7 @@ pub(crate) fn is_private(address: IpAddr) -> bool {
     }
 }
 
-/// Whether the request has the one forwarding header that is read.
+/// Whether the request has the one forwarding header that is read, with an address at its end.
 pub(crate) fn names_client(request: &HttpRequest<'_>) -> bool {
-    request.header(&FORWARDED_FOR).next().is_some()
+    forwarded_for(request).next().and_then(parse_entry).is_some()
 }

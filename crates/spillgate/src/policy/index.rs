@@ -107,6 +107,8 @@ impl Index {
         let mut roots = SmallVec::<[&PathNode; 2]>::new();
         for host in request.hosts() {
             // No rule names anything longer, but a wildcard may match the end of it.
+            let host = std::borrow::Cow::from(percent_encoding::percent_decode(host));
+            let host = host.strip_suffix(b".").unwrap_or(&host);
             let end = &host[host.len().saturating_sub(Host::MAX_LEN + 1)..];
             let mut name = SmallVec::<[u8; 64]>::from_slice(end);
             name.make_ascii_lowercase();

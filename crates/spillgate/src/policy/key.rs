@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::str::FromStr;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, COOKIE, HeaderName};
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
@@ -63,7 +64,12 @@ pub(super) fn from_header<'a>(
     request: &HttpRequest<'a>,
     name: &HeaderName,
 ) -> Result<Part<'a>, Refusal> {
-    sole(request.header(name).map(|v| credentials(name, v).into()))
+    // Services in the manner of CGI read `x_key` as `x-key`.
+    let folded = |name: &HeaderName| name.as_str().bytes().map(|b| if b == b'_' { b'-' } else { b }).collect::<SmallVec<[u8; 32]>>();
+    let is_twin = |other: &&HeaderName| other.as_str().len() == name.as_str().len() && *other != name && folded(other) == folded(name);
+    let twins = request.headers.into_iter().flat_map(|map| map.keys()).filter(is_twin);
+    let values = std::iter::once(name).chain(twins).flat_map(|name| request.header(name));
+    sole(values.map(|v| credentials(name, v).into()))
 }
 
 /// The query parameter's value as a key.
@@ -111,13 +117,23 @@ fn sole<'a>(values: impl Iterator<Item = Cow<'a, [u8]>>) -> Result<Part<'a>, Ref
 }
 
 /// Drops the scheme of an `Authorization` value: `Bearer x` and `bearer  x` are the same client.
+/// Services forgive more, so what follows a bearer token is dropped too, and `Basic` credentials
+/// count as absent unless they are in the one spelling that base64 gives them.
 #[inline]
 fn credentials<'a>(name: &HeaderName, value: &'a [u8]) -> &'a [u8] {
     if name != AUTHORIZATION {
         return value;
     }
     let scheme_end = value.iter().position(u8::is_ascii_whitespace);
-    value[scheme_end.unwrap_or(0)..].trim_ascii()
+    let (scheme, rest) = value.split_at(scheme_end.unwrap_or(0));
+    let rest = rest.trim_ascii();
+    if scheme.eq_ignore_ascii_case(b"bearer") {
+        rest.split(u8::is_ascii_whitespace).next().unwrap_or(rest)
+    } else if scheme.eq_ignore_ascii_case(b"basic") && BASE64_STANDARD.decode(rest).is_err() {
+        b""
+    } else {
+        rest
+    }
 }
 
 pub(super) fn header_name(text: &str) -> Result<HeaderName, Error> {

@@ -1,8 +1,8 @@
 //! Paths in normal form, and the patterns that match them.
 //!
-//! Services disagree on whether `%2F` separates segments and whether `..` removes one. Choosing one
-//! answer would let a client walk around a rule that guards a service with the other, so an odd
-//! path has up to four *readings*, and meets the rules of each.
+//! Services disagree on what separates segments, on when `;parameters` are dropped, and on what
+//! `..` removes. Choosing one answer would let a client walk around a rule that guards a service
+//! with another, so an odd path has several *readings*, and meets the rules of each.
 
 use std::fmt;
 use std::str::FromStr;
@@ -26,7 +26,7 @@ impl<'a> Readings<'a> {
     pub(super) fn of(path: &'a [u8]) -> Self {
         // No early exit, so that this compiles to vector instructions.
         let is_odd = |b: u8| matches!(b, b'%' | b'\\' | b';' | b'.' | b'A'..=b'Z');
-        if path.iter().fold(false, |found, &b| found | is_odd(b)) {
+        if path.iter().fold(path.starts_with(b"//"), |found, &b| found | is_odd(b)) {
             Self::of_odd(path)
         } else {
             Self::Plain(path)
@@ -35,6 +35,7 @@ impl<'a> Readings<'a> {
 
     fn of_odd(path: &'a [u8]) -> Self {
         let is_ambiguous = path.iter().any(|b| matches!(b, b'%' | b'\\' | b';'))
+            || path.starts_with(b"//")
             || segments(path).any(|segment| matches!(segment, b"." | b".."));
         if !is_ambiguous {
             return if path.iter().any(u8::is_ascii_uppercase) {
@@ -43,11 +44,25 @@ impl<'a> Readings<'a> {
                 Self::Plain(path)
             };
         }
+        // Servlet containers drop parameters before they decode.
+        let bare = path.contains(&b';').then(|| {
+            let parts = path.split(|&b| b == b'/').map(|part| before(b';', part));
+            parts.collect::<Vec<_>>().join(&b'/')
+        });
+        let spellings = [bare.as_deref(), Some(path), without_host(path)];
+        let splits: [fn(&[u8]) -> Vec<u8>; 3] = [
+            split_loosely,
+            |path| split_at(b"/", path),
+            |path| split_at(b"/\\", path),
+        ];
         let mut readings = Vec::new();
-        for split in [split_loosely(path), split_strictly(path)] {
-            for reading in [resolve_dots(&split), split] {
-                if !readings.contains(&reading) {
-                    readings.push(reading);
+        for split in &splits[..if path.contains(&b'\\') { 3 } else { 2 }] {
+            for split in spellings.into_iter().flatten().map(split) {
+                let with_empty = split.split(|&b| b == b'/');
+                for reading in [resolve_dots(segments(&split)), resolve_dots(with_empty), join(segments(&split))] {
+                    if !readings.contains(&reading) {
+                        readings.push(reading);
+                    }
                 }
             }
         }
@@ -81,13 +96,21 @@ fn split_loosely(path: &[u8]) -> Vec<u8> {
         .map(|b| b.to_ascii_lowercase())
         .collect();
     let parts = decoded.split(|b| matches!(b, b'/' | b'\\'));
-    join(parts.map(|part| before(b';', part)))
+    Vec::from_iter(parts.map(|part| before(b';', part))).join(&b'/')
 }
 
-/// Only a plain slash separates segments.
-fn split_strictly(path: &[u8]) -> Vec<u8> {
-    let parts: Vec<_> = segments(path).map(decode_segment).collect();
-    join(parts.iter().map(Vec::as_slice))
+/// Only these bytes separate segments, and only unescaped.
+fn split_at(separators: &[u8], path: &[u8]) -> Vec<u8> {
+    let parts = path.split(|b| separators.contains(b));
+    Vec::from_iter(parts.map(decode_segment)).join(&b'/')
+}
+
+/// What follows the first segment of `//a/b`, which a URL parser takes for a host.
+fn without_host(path: &[u8]) -> Option<&[u8]> {
+    let is_slash = |b: &u8| matches!(b, b'/' | b'\\');
+    let host = path.iter().position(|b| !is_slash(b)).filter(|&slashes| slashes >= 2)?;
+    let end = path[host..].iter().position(is_slash);
+    Some(end.map_or(&[], |end| &path[host + end..]))
 }
 
 fn decode_segment(segment: &[u8]) -> Vec<u8> {
@@ -101,9 +124,9 @@ fn decode_segment(segment: &[u8]) -> Vec<u8> {
     decoded
 }
 
-fn resolve_dots(path: &[u8]) -> Vec<u8> {
+fn resolve_dots<'a>(segments: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let mut kept = SmallVec::<[&[u8]; 16]>::new();
-    for segment in segments(path) {
+    for segment in segments {
         match segment {
             b"." => {}
             b".." => drop(kept.pop()),

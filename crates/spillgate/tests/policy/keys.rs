@@ -13,6 +13,16 @@ fn get() -> Sent {
 }
 
 #[test]
+fn loose_spellings_of_a_key_earn_no_fresh_quota() {
+    let basic = ["dTpw=", "dT pw", "dTpw!"].map(|loose| get().with("authorization", &format!("Basic {loose}")));
+    assert_eq!(keyed_by("'header:authorization'").passes(basic), 2);
+    let parameters = ["/u/a", "/u/a;%2F1", "/u/a;%2F2"].map(request);
+    assert_eq!(keyed_by("'path:id'").passes(parameters), 2);
+    let twins = get().with("x-key", "fresh").with("x_key", "spent");
+    assert_eq!(keyed_by("'header:x-key'").status(&twins), 400);
+}
+
+#[test]
 fn every_spelling_of_a_value_is_one_key() {
     let check = |key: &str, value: &str, spellings: &[Sent]| {
         let site = keyed_by(key);
@@ -29,7 +39,7 @@ fn every_spelling_of_a_value_is_one_key() {
     check(
         "'header:authorization'",
         "K",
-        &["Bearer K", "bearer   K", "K"].map(|value| with("authorization", value)),
+        &["Bearer K", "bearer   K", "Bearer K 2", "K"].map(|value| with("authorization", value)),
     );
     check(
         "'cookie:id'",

@@ -51,6 +51,10 @@ fn exact_paths() {
             "/../login",
             "/\\login",
             "/login/.",
+            "/login//..",
+            "/a%2Fb\\..\\login",
+            "//x/login",
+            "/login;%2Fx",
             "http://a.test/login?x",
             "login",
         ],
@@ -79,7 +83,7 @@ fn a_prefix_covers_whole_segments() {
     for prefix in ["path_prefix = '/api'", "path_prefix = '/api/'"] {
         check(
             prefix,
-            &["/api", "/api/", "/API/x/y", "/x/../api/y"],
+            &["/api", "/api/", "/API/x/y", "/x/../api/y", "/z/../api//../x", "/;%2Fx/api/x"],
             &["/apiary", "/", "/v1/api"],
         );
     }
@@ -125,6 +129,7 @@ fn hosts() {
         ("api.test", true),
         ("Api.Test.:8443", true),
         ("user@api.test", true),
+        ("api%2Etest", true),
         ("a.b.shop.test", true),
         (&long, true),
         ("[::1]:80", true),

@@ -47,6 +47,8 @@ pub struct PolicyFile {
     asked_for: Vec<&'static str>,
     default_rule: Option<Rule>,
     may_lack_rules: bool,
+    /// It has nothing but comments, as a file does while it is being written.
+    is_blank: bool,
 }
 
 impl PolicyFile {
@@ -90,6 +92,7 @@ impl PolicyFile {
             ..Self::default()
         };
         file.root = Node::document(&file.text).map_err(|fault| file.syntax_error(fault))?;
+        file.is_blank = file.root.fields().is_ok_and(|fields| fields.is_empty());
         Ok(file)
     }
 
@@ -144,7 +147,7 @@ impl PolicyFile {
     /// Accepts a file of settings alone, or no file, for a program that has limits from elsewhere.
     /// A file with nothing in it is still a mistake.
     pub fn allow_no_rules(&mut self) {
-        self.may_lack_rules = self.name.is_empty() || !self.text.trim().is_empty();
+        self.may_lack_rules = true;
     }
 
     /// The policy that the file describes.
@@ -155,9 +158,10 @@ impl PolicyFile {
     /// that is how a file looks while it is being written.
     pub fn into_policy(mut self) -> Result<Policy, Error> {
         let default_rule = self.default_rule.take();
+        let is_blank = !self.name.is_empty() && self.is_blank;
         let read = || Ok((self.settings()?, self.rules(default_rule)?));
         let (settings, rules) = read().map_err(|fault| self.error(fault))?;
-        if rules.is_empty() && !self.may_lack_rules {
+        if is_blank || rules.is_empty() && !self.may_lack_rules {
             let name = if self.name.is_empty() {
                 "the policy"
             } else {

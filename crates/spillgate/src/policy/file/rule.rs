@@ -33,6 +33,18 @@ pub(super) const FIELDS: [&str; 18] = [
 ];
 
 pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
+    // A line that belongs among the overrides is named after a client's key, which no log may hold.
+    let may_be_override = |field: &&Node| {
+        let is_limit = |text: &str| text.parse::<crate::Rate>().is_ok() || text.eq_ignore_ascii_case("unlimited");
+        let names = FIELDS.into_iter().chain(["rate"]);
+        crate::policy::words::closest(&field.name, names).is_none()
+            && field.items().iter().any(|item| item.text().is_ok_and(is_limit))
+    };
+    if let Some(field) = table.fields()?.iter().find(may_be_override) {
+        return Err(field.fault_here(
+            "unknown field: a rule's own rate is its `limit`, and one key's belongs under [rule.overrides]".to_owned(),
+        ));
+    }
     table.expect_fields(&FIELDS, |name| match name {
         "rate" => Some("did you mean `limit`?"),
         "window" | "period" => Some("the period is part of the limit, as in limit = \"100/min\""),
