@@ -28,7 +28,6 @@ use crate::Error;
 static MACHINES: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
         include_str!("lua/request.lua"),
-        include_str!("lua/shortcut.lua"),
         include_str!("lua/meter.lua"),
         include_str!("lua/ledger.lua"),
         include_str!("lua/steps.lua"),

@@ -11,25 +11,49 @@ local ledgers = {}
 
 local EXPIRY, TOTAL = 1, -1
 
+-- Form 3; bytes of an expiry and of a total; time; first, last and places in the array; the newest
+-- expiry and total; the sum of all counts.
+local HEADER, HEADER_SIZE = '>BBBI7I4I4I4I7I7I7', 43
+-- A ledger up to this size is rewritten whole, and a longer one in place.
+local PIECE = 256
+local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
+
+local layouts = {}
+local function layout_of(expiry_width, total_width)
+  local id = expiry_width * 8 + total_width
+  layouts[id] = layouts[id] or {
+    expiry_width = expiry_width, total_width = total_width, size = expiry_width + total_width,
+    expiry_modulus = MODULUS[expiry_width], total_modulus = MODULUS[total_width],
+    format = '>I' .. expiry_width .. 'I' .. total_width,
+  }
+  return layouts[id]
+end
+
+-- The narrowest layout, from these widths up, for entries that span this much time and total.
+local function layout_for(span, count, expiry_width, total_width)
+  while expiry_width < 7 and span >= MODULUS[expiry_width] do expiry_width = expiry_width + 1 end
+  while total_width < 7 and count >= MODULUS[total_width] do total_width = total_width + 1 end
+  return layout_of(expiry_width, total_width)
+end
+
 -- `size` bytes of the stored value, as a string and the position in it at which they start.
 local function stored(list, offset, size)
-  if offset < list.piece_offset or offset + size > list.piece_offset + #list.piece then
-    list.piece_offset = offset
-    list.piece = call('GETRANGE', KEYS[list.key], offset, offset + math.max(size, PIECE) - 1)
-    if #list.piece < size then list.piece = list.piece .. string.rep('\0', size - #list.piece) end
+  local piece, piece_offset = list.piece, list.piece_offset or 0
+  if offset < piece_offset or offset + size > piece_offset + #piece then
+    piece, piece_offset = call('GETRANGE', KEYS[list.key], offset, offset + math.max(size, PIECE) - 1), offset
+    if #piece < size then piece = piece .. string.rep('\0', size - #piece) end
+    list.piece, list.piece_offset = piece, piece_offset
   end
-  return list.piece, offset - list.piece_offset + 1
+  return piece, offset - piece_offset + 1
 end
 
 -- Returns an entry's EXPIRY or TOTAL.
 local function get(list, index, field)
   if not list[index] then
-    local expiry_width, total_width = list.expiry_width, list.total_width
-    local size = expiry_width + total_width
-    local expiry, total = read(entry_format(expiry_width, total_width),
-      stored(list, HEADER_SIZE + (index - 1) * size, size))
-    list[index] = list.stored_expiry - (list.stored_expiry - expiry) % MODULUS[expiry_width]
-    list[-index] = list.stored_total - (list.stored_total - total) % MODULUS[total_width]
+    local layout, newest, newest_total = list.layout, list.stored_expiry, list.stored_total
+    local expiry, total = read(layout.format, stored(list, HEADER_SIZE + (index - 1) * layout.size, layout.size))
+    list[index] = newest - (newest - expiry) % layout.expiry_modulus
+    list[-index] = newest_total - (newest_total - total) % layout.total_modulus
   end
   return list[index * field]
 end
@@ -39,7 +63,7 @@ local function find(list, field, least)
   local low, last = list.first, list.last
   if low > last or list[last * field] < least then return last + 1 end
   local high, stride = low, 1
-  while get(list, high, field) < least do
+  while (list[high * field] or get(list, high, field)) < least do
     low, high, stride = high + 1, math.min(high + stride, last), stride * 2
   end
   while low < high do
@@ -80,10 +104,11 @@ local function share_entry(ask, earlier, later)
   return (later - earlier) * ask.slots <= into_slot
 end
 
-local function new_list(key, value, expiry_width, total_width, first, last, places, expiry, total, count)
+-- Lua sizes a table by its constructor, and growing it costs more than the rest of a decision. This
+-- one has room for three entries.
+local function new_list(key, value, layout, first, last, places, expiry, total, count)
   return {
-    key = key, piece = value, piece_offset = 0, expiry_width = expiry_width, total_width = total_width,
-    first = first, last = last, changed = last, places = places,
+    key = key, piece = value, layout = layout, first = first, last = last, changed = last, places = places,
     stored_expiry = expiry, stored_total = total, dropped = total - count,
     [last] = expiry, [-last] = total,
   }
@@ -94,35 +119,41 @@ function ledger.clear(key)
 end
 
 function ledger.load(key, value)
-  local time, expiry_width, total_width, first, last, places, expiry, total, count = read_header(value)
-  if time then
+  if #value < HEADER_SIZE then return end
+  local form, expiry_width, total_width, time, first, last, places, expiry, total, count = read(HEADER, value)
+  if form == 3 and MODULUS[expiry_width] and MODULUS[total_width] and first >= 1 and first <= last
+    and last <= places + 1 and time < EXACT and expiry < EXACT and total < HORIZON and count < HORIZON
+    and (#value >= PIECE or #value >= HEADER_SIZE + places * (expiry_width + total_width))
+  then
     time_of[key] = time
-    ledgers[key] = new_list(key, value, expiry_width, total_width, first, last, places, expiry, total, count)
+    ledgers[key] = new_list(key, value, layout_of(expiry_width, total_width), first, last, places, expiry, total, count)
   end
 end
 
-function ledger.save(key, seconds)
-  local list = ledgers[key]
-  local first, last, places = list.first, list.last, list.places
+function ledger.save(key, ask)
+  local list, name = ledgers[key], KEYS[key]
+  if not list then return call('DEL', name) end
+  local first, last, places, layout = list.first, list.last, list.places, list.layout
   local expiry, total = list[last], list[-last]
-  local expiry_width = width_for(expiry - get(list, first, EXPIRY), list.expiry_width)
-  local total_width = width_for(total - list.dropped, list.total_width)
-  local size = expiry_width + total_width
-  local widened = size > list.expiry_width + list.total_width
-  local changed = widened and first or math.max(math.min(list.changed, last), first)
+  local span, count = expiry - (list[first] or get(list, first, EXPIRY)), total - list.dropped
+  local widened = span >= layout.expiry_modulus or count >= layout.total_modulus
+  if widened then layout = layout_for(span, count, layout.expiry_width, layout.total_width) end
+  local size, changed = layout.size, list.changed
+  if widened or changed < first then changed = first end
 
   local entries = ''
   if changed < last then
-    local format, each = entry_format(expiry_width, total_width), {}
+    local each = {}
     for i = changed, last - 1 do
-      each[#each + 1] = pack(format, get(list, i, EXPIRY) % MODULUS[expiry_width], list[-i] % MODULUS[total_width])
+      local entry_expiry = list[i] or get(list, i, EXPIRY)
+      each[i - changed + 1] = pack(layout.format, entry_expiry % layout.expiry_modulus, list[-i] % layout.total_modulus)
     end
-    entries = table.concat(each)
+    entries = each[2] and table.concat(each) or each[1]
   end
 
   local in_place = not widened and last <= places + 1 and HEADER_SIZE + places * size > PIECE
   if in_place then
-    if entries ~= '' then call('SETRANGE', KEYS[key], HEADER_SIZE + (changed - 1) * size, entries) end
+    if entries ~= '' then call('SETRANGE', name, HEADER_SIZE + (changed - 1) * size, entries) end
   else
     if changed > first then
       local length = (changed - first) * size
@@ -135,20 +166,29 @@ function ledger.save(key, seconds)
       entries = entries .. string.rep('\0', places * size - #entries)
     end
   end
-  local header = pack(HEADER, 3, expiry_width, total_width, time_of[key], first, last, places,
-    expiry, total % HORIZON, total - list.dropped)
+  local header = pack(HEADER, 3, layout.expiry_width, layout.total_width, time_of[key], first, last, places,
+    expiry, total % HORIZON, count)
+
+  -- The key lives to the end of the eighth of a period in which its newest entry expires, so most
+  -- writes can leave the TTL alone.
+  local eighth = (ask.period - ask.period % 8) / 8
+  local kept_until, stored_expiry = expiry + -expiry % eighth, list.stored_expiry
+  local keeps_ttl = list.piece ~= '' and stored_expiry + -stored_expiry % eighth == kept_until
   if in_place then
-    call('SETRANGE', KEYS[key], '0', header)
-    call('EXPIRE', KEYS[key], seconds)
+    call('SETRANGE', name, '0', header)
+    if not keeps_ttl then call('EXPIRE', name, ttl(kept_until - now)) end
+  elseif keeps_ttl then
+    call('SET', name, header .. entries, 'KEEPTTL')
   else
-    call('SET', KEYS[key], header .. entries, 'EX', seconds)
+    call('SET', name, header .. entries, 'EX', ttl(kept_until - now))
   end
 end
 
 function ledger.used(key, _, at)
   local list = ledgers[key]
   if not list or list.first > list.last or list[list.last] <= at then return 0 end
-  return list[-list.last] - total_before(list, find(list, EXPIRY, at + 1))
+  local none_expired = (list[list.first] or get(list, list.first, EXPIRY)) > at
+  return list[-list.last] - (none_expired and list.dropped or total_before(list, find(list, EXPIRY, at + 1)))
 end
 
 function ledger.wait_for(key, _, at, units)
@@ -168,11 +208,14 @@ function ledger.charge(key, ask, at, lead, cost)
   if ask.algorithm == FIXED_WINDOW then expiry = expiry - expiry % ask.period end
   time_of[key] = at
   if not list or list[list.last] <= at then
-    ledgers[key] = new_list(key, '', width_for(ask.period, 1), width_for(ask.capacity, 1), 1, 1, 0, expiry, cost, cost)
+    ledgers[key] = new_list(key, '', layout_for(ask.period, ask.capacity, 1, 1), 1, 1, 0, expiry, cost, cost)
     return expiry
   end
-  local live = find(list, EXPIRY, at + 1)
-  list.dropped, list.first = total_before(list, live), live
+  local live = list.first
+  if (list[live] or get(list, live, EXPIRY)) <= at then
+    live = find(list, EXPIRY, at + 1)
+    list.dropped, list.first = total_before(list, live), live
+  end
 
   local last = list.last
   if expiry >= list[last] then

@@ -96,15 +96,6 @@ function meter.load(key, value)
   time_of[key], whole_of[key], fraction_of[key] = time, whole, fraction
 end
 
-function meter.save(key, seconds)
-  local held = held_of[key]
-  local form = not held and 1 or held.later == 0 and 2 or 6
-  local value = pack('>BI7I7I7', form, time_of[key], whole_of[key], fraction_of[key])
-  if form > 1 then value = value .. pack('>I7I7', held.units, held.release) end
-  if form == 6 then value = value .. pack('>I7I7', held.later, held.later_release) end
-  call('SET', KEYS[key], value, 'EX', seconds)
-end
-
 function meter.used(key, ask, at)
   local whole, fraction, held = level_at(key, ask, at)
   if held then whole = whole + held.units end
@@ -169,4 +160,16 @@ function meter.refund(key, ask, at, only_last)
     if left >= ask.cost then left, left_fraction = ask.cost, 0 end
     whole_of[key], fraction_of[key] = less(whole, fraction, left, left_fraction, ask.period)
   end
+end
+
+function meter.save(key, ask)
+  local time = time_of[key]
+  local wait = meter.wait_for(key, ask, time, 0)
+  if wait == 0 then return call('DEL', KEYS[key]) end
+  local held = held_of[key]
+  local form = not held and 1 or held.later == 0 and 2 or 6
+  local value = pack('>BI7I7I7', form, time, whole_of[key], fraction_of[key])
+  if form > 1 then value = value .. pack('>I7I7', held.units, held.release) end
+  if form == 6 then value = value .. pack('>I7I7', held.later, held.later_release) end
+  call('SET', KEYS[key], value, 'EX', ttl(time + wait - now))
 end

@@ -2,7 +2,7 @@
 -- store/shared/wire.rs describes the request (ARGV[1]) and the reply. Generated timelines hold this
 -- copy to the original.
 --
--- The script is this file, then shortcut, meter, ledger and steps. This one reads the request and
+-- The script is this file, then meter, ledger and steps. This one reads the request and
 -- every key. Numbers are doubles, so every value stays below 2^53. `key` is an index into KEYS.
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
@@ -12,14 +12,6 @@ local KEYS = KEYS
 local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET = 1, 2, 3, 4, 6, 7
 local FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 1, 3, 4, 5, 6
 local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
-
--- A ledger's header: form 3; bytes of an expiry and of a total; time; first, last and places in the
--- array; the newest expiry and total; the sum of all counts.
-local HEADER, HEADER_AND_ENTRIES, HEADER_SIZE = '>BBBI7I4I4I4I7I7I7', '>BBBI7I4I4I4I7I7I7c0c0', 43
--- A ledger up to this size is rewritten whole, and a longer one in place.
-local PIECE = 256
-local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
-local REPORT = '>HI7I7I7I7I7I7'
 
 -- floor((a * b + c) / d) and the remainder, for b, c and d below 2^45. A quotient above 2^53 is
 -- only approximate.
@@ -40,30 +32,6 @@ local function muldiv(a, b, c, d)
   return quotient + (x - remainder) / d, remainder
 end
 
-local function width_for(value, width)
-  while width < 7 and value >= MODULUS[width] do width = width + 1 end
-  return width
-end
-
-local formats = {}
-local function entry_format(expiry_width, total_width)
-  local id = expiry_width * 8 + total_width
-  formats[id] = formats[id] or '>I' .. expiry_width .. 'I' .. total_width
-  return formats[id]
-end
-
--- The fields of a ledger's header after its form, or nothing if the value is damaged.
-local function read_header(value)
-  if #value < HEADER_SIZE then return end
-  local form, expiry_width, total_width, time, first, last, places, expiry, total, count = read(HEADER, value)
-  if form == 3 and MODULUS[expiry_width] and MODULUS[total_width] and first >= 1 and first <= last
-    and last <= places + 1 and time < EXACT and expiry < EXACT and total < HORIZON and count < HORIZON
-    and (#value >= PIECE or #value >= HEADER_SIZE + places * (expiry_width + total_width))
-  then
-    return time, expiry_width, total_width, first, last, places, expiry, total, count
-  end
-end
-
 local request = ARGV[1]
 local now, ask_count, step_count, position = read('>I7HH', request)
 -- A key outlives its usage by a second or two, in case the clock steps back. A manual clock says
@@ -82,12 +50,6 @@ local function ttl(wait)
   local text = ttl_texts[seconds] or string.format('%d', seconds)
   ttl_texts[seconds] = text
   return text
-end
-
--- A ledger's key lives to the end of the eighth of a period in which its newest entry expires, so
--- most writes can leave the TTL alone.
-local function kept_until(expiry, period)
-  return expiry + -expiry % ((period - period % 8) / 8)
 end
 
 local key_count = #KEYS

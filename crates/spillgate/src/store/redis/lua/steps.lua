@@ -1,5 +1,4 @@
--- The steps that the shortcut has left. Each key is loaded once before the first, and written once
--- after the last.
+-- The steps. Each key is loaded once before the first, and written once after the last.
 
 for i = 1, ask_count do asks[i].machine = asks[i].is_meter and meter or ledger end
 
@@ -51,7 +50,7 @@ local function report(key, ask, retry, delay, times_charged, receipt)
     next_unit = ledger.wait_for(key, ask, at, (used < ask.capacity and used or ask.capacity) - 1) + at - now
   end
   reply_size = reply_size + 1
-  reply[reply_size] = pack(REPORT, times_charged or 0, retry, delay, used > 0 and used or 0,
+  reply[reply_size] = pack('>HI7I7I7I7I7I7', times_charged or 0, retry, delay, used > 0 and used or 0,
     reset, next_unit, receipt or 0)
 end
 
@@ -99,21 +98,16 @@ local function give_back(key, ask)
 end
 
 for key = 1, key_count do
-  if not done[key] then
-    local value, machine = values[key], byte(kinds, key) == 0 and meter or ledger
-    if value then machine.load(key, value) else machine.clear(key) end
-    reply[key + 1] = not time_of[key] and '\255' or machine == meter and value or '\0'
-  end
+  local value, machine = values[key], byte(kinds, key) == 0 and meter or ledger
+  if value then machine.load(key, value) else machine.clear(key) end
+  reply[key + 1] = not time_of[key] and '\255' or machine == meter and value or '\0'
 end
 
 while step_count > 0 do
   local key, ask, times, set_size
   key, ask, times, set_size, position = read('>HHHB', request, position)
   ask, step_count = asks[ask], step_count - set_size
-  if done[key] then
-    for i = 1, set_size do reply[reply_size + i] = done[key + i - 1] end
-    reply_size, position = reply_size + set_size, position + 7 * (set_size - 1)
-  elseif set_size == 1 and ask.at_once then
+  if set_size == 1 and ask.at_once then
     if time_of[key] then check_at_once(key, ask, times) end
   elseif ask.op <= PEEK then
     local set, readable = { key, ask }, time_of[key]
@@ -137,18 +131,7 @@ end
 
 for key = 1, key_count do
   local ask = changed_by[key]
-  if ask then
-    local at = time_of[key]
-    if at < now then at = now end
-    local wait = ask.machine.wait_for(key, ask, at, 0)
-    if wait == 0 then
-      call('DEL', KEYS[key])
-    elseif ask.is_meter then
-      meter.save(key, ttl(wait + at - now))
-    else
-      ledger.save(key, ttl(kept_until(at + wait, ask.period) - now))
-    end
-  end
+  if ask then ask.machine.save(key, ask) end
 end
 
 return table.concat(reply)
