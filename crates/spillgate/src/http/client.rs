@@ -79,5 +79,8 @@ pub(crate) fn is_private(address: IpAddr) -> bool {
 
 /// Whether the request has the one forwarding header that is read, with an address at its end.
 pub(crate) fn names_client(request: &HttpRequest<'_>) -> bool {
-    forwarded_for(request).next().and_then(parse_entry).is_some()
+    forwarded_for(request)
+        .next()
+        .and_then(parse_entry)
+        .is_some()
 }

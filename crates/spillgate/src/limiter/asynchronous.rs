@@ -256,8 +256,12 @@ fn shared_store_of<'a>(
 
 impl<'a> Request<'a, AsyncLimiter> {
     /// Admits and charges the request, or rejects it. It does not wait out any delay.
+    #[inline]
     pub async fn check(self) -> Result<Decision, Error> {
-        self.apply(Op::Check).await
+        match self.check_in_memory() {
+            Some(decision) => Ok(decision),
+            None => self.apply(Op::Check).await,
+        }
     }
 
     /// Says whether the request would pass, and charges nothing.
@@ -285,7 +289,6 @@ impl<'a> Request<'a, AsyncLimiter> {
     }
 
     /// [`check`](Self::check) with no future to build, or `None` if the store is not in memory.
-    #[cfg(feature = "policy")]
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
         (self.limiter.store.is_memory()).then(|| self.of(&self.limiter.local).check())

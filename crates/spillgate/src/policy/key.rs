@@ -65,10 +65,25 @@ pub(super) fn from_header<'a>(
     name: &HeaderName,
 ) -> Result<Part<'a>, Refusal> {
     // Services in the manner of CGI read `x_key` as `x-key`.
-    let folded = |name: &HeaderName| name.as_str().bytes().map(|b| if b == b'_' { b'-' } else { b }).collect::<SmallVec<[u8; 32]>>();
-    let is_twin = |other: &&HeaderName| other.as_str().len() == name.as_str().len() && *other != name && folded(other) == folded(name);
-    let twins = request.headers.into_iter().flat_map(|map| map.keys()).filter(is_twin);
-    let values = std::iter::once(name).chain(twins).flat_map(|name| request.header(name));
+    let folded = |name: &HeaderName| {
+        name.as_str()
+            .bytes()
+            .map(|b| if b == b'_' { b'-' } else { b })
+            .collect::<SmallVec<[u8; 32]>>()
+    };
+    let is_twin = |other: &&HeaderName| {
+        other.as_str().len() == name.as_str().len()
+            && *other != name
+            && folded(other) == folded(name)
+    };
+    let twins = request
+        .headers
+        .into_iter()
+        .flat_map(|map| map.keys())
+        .filter(is_twin);
+    let values = std::iter::once(name)
+        .chain(twins)
+        .flat_map(|name| request.header(name));
     sole(values.map(|v| credentials(name, v).into()))
 }
 

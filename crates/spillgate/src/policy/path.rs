@@ -26,7 +26,10 @@ impl<'a> Readings<'a> {
     pub(super) fn of(path: &'a [u8]) -> Self {
         // No early exit, so that this compiles to vector instructions.
         let is_odd = |b: u8| matches!(b, b'%' | b'\\' | b';' | b'.' | b'A'..=b'Z');
-        if path.iter().fold(path.starts_with(b"//"), |found, &b| found | is_odd(b)) {
+        if path
+            .iter()
+            .fold(path.starts_with(b"//"), |found, &b| found | is_odd(b))
+        {
             Self::of_odd(path)
         } else {
             Self::Plain(path)
@@ -59,7 +62,11 @@ impl<'a> Readings<'a> {
         for split in &splits[..if path.contains(&b'\\') { 3 } else { 2 }] {
             for split in spellings.into_iter().flatten().map(split) {
                 let with_empty = split.split(|&b| b == b'/');
-                for reading in [resolve_dots(segments(&split)), resolve_dots(with_empty), join(segments(&split))] {
+                for reading in [
+                    resolve_dots(segments(&split)),
+                    resolve_dots(with_empty),
+                    join(segments(&split)),
+                ] {
                     if !readings.contains(&reading) {
                         readings.push(reading);
                     }
@@ -108,7 +115,10 @@ fn split_at(separators: &[u8], path: &[u8]) -> Vec<u8> {
 /// What follows the first segment of `//a/b`, which a URL parser takes for a host.
 fn without_host(path: &[u8]) -> Option<&[u8]> {
     let is_slash = |b: &u8| matches!(b, b'/' | b'\\');
-    let host = path.iter().position(|b| !is_slash(b)).filter(|&slashes| slashes >= 2)?;
+    let host = path
+        .iter()
+        .position(|b| !is_slash(b))
+        .filter(|&slashes| slashes >= 2)?;
     let end = path[host..].iter().position(is_slash);
     Some(end.map_or(&[], |end| &path[host + end..]))
 }

@@ -265,8 +265,14 @@ fn the_manual_s_policies_are_valid() {
 #[test]
 fn a_misplaced_override_is_reported_without_its_key() {
     let text = "[[rule]]\nname = 'r'\nlimit = '1/s'\nSECRET = '5/h'\n";
-    let error = PolicyFile::parse("p.toml", text).and_then(PolicyFile::into_policy).unwrap_err().to_string();
-    assert!(error.starts_with("p.toml:4:") && error.contains("[rule.overrides]"), "{error}");
+    let error = PolicyFile::parse("p.toml", text)
+        .and_then(PolicyFile::into_policy)
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.starts_with("p.toml:4:") && error.contains("[rule.overrides]"),
+        "{error}"
+    );
     assert!(!error.contains("SECRET"), "{error}");
 }
 
@@ -275,5 +281,10 @@ fn a_blank_file_is_a_mistake_even_beside_other_limits() {
     let mut file = PolicyFile::parse("p.toml", "# Our limits\n").unwrap();
     file.add_default_rule(spillgate::Limit::sliding_log("1/s".parse().unwrap()), None);
     file.allow_no_rules();
-    assert!(file.into_policy().unwrap_err().to_string().contains("has no rules"));
+    assert!(
+        file.into_policy()
+            .unwrap_err()
+            .to_string()
+            .contains("has no rules")
+    );
 }

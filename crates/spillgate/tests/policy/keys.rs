@@ -14,7 +14,8 @@ fn get() -> Sent {
 
 #[test]
 fn loose_spellings_of_a_key_earn_no_fresh_quota() {
-    let basic = ["dTpw=", "dT pw", "dTpw!"].map(|loose| get().with("authorization", &format!("Basic {loose}")));
+    let basic = ["dTpw=", "dT pw", "dTpw!"]
+        .map(|loose| get().with("authorization", &format!("Basic {loose}")));
     assert_eq!(keyed_by("'header:authorization'").passes(basic), 2);
     let parameters = ["/u/a", "/u/a;%2F1", "/u/a;%2F2"].map(request);
     assert_eq!(keyed_by("'path:id'").passes(parameters), 2);

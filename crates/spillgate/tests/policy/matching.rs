@@ -83,7 +83,14 @@ fn a_prefix_covers_whole_segments() {
     for prefix in ["path_prefix = '/api'", "path_prefix = '/api/'"] {
         check(
             prefix,
-            &["/api", "/api/", "/API/x/y", "/x/../api/y", "/z/../api//../x", "/;%2Fx/api/x"],
+            &[
+                "/api",
+                "/api/",
+                "/API/x/y",
+                "/x/../api/y",
+                "/z/../api//../x",
+                "/;%2Fx/api/x",
+            ],
             &["/apiary", "/", "/v1/api"],
         );
     }

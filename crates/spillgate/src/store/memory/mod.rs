@@ -19,7 +19,7 @@ pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
 use self::shard::{LockedShard, ShardGuard};
-use crate::algorithm::{Op, Patience, all_or_nothing};
+use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
 use crate::rate::SECOND;
@@ -179,18 +179,32 @@ impl MemoryStore {
         // The clock is read while the key's memory is on its way.
         shard.prefetch(digest);
         let now = now(&self.0.clock);
-        match shard.check_brief(digest, terms, cost, patience, now) {
-            Some(decision) => decision,
-            None => {
-                let item = Item {
-                    digest,
-                    terms: *terms,
-                    cost,
-                    patience,
-                };
-                self.check_other(shard, &item, now).field_by_field()
-            }
+        if let Some(decision) = shard.check_brief(digest, terms, cost, patience, now) {
+            return decision;
         }
+        let (ask, room) = (
+            Ask {
+                limit: terms.limit,
+                cost,
+                patience,
+            },
+            &self.0.room,
+        );
+        if !ask.limit.algorithm.is_bucket()
+            && let Some(decision) =
+                shard.apply_to_full::<Ledger>(Op::Check, digest, &ask, now, room)
+        {
+            drop(shard);
+            room.relieve(&self.0.shards, now);
+            return decision;
+        }
+        let item = Item {
+            digest,
+            terms: *terms,
+            cost,
+            patience,
+        };
+        self.check_other(shard, &item, now).field_by_field()
     }
 
     #[inline(never)]

@@ -146,7 +146,10 @@ impl Shard {
     #[inline(always)]
     fn apply_to<M: Recorded>(&mut self, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
         let Some(index) = self.brief.find(item.digest) else {
-            return self.apply_to_full_or_new::<M>(op, item, now, room);
+            return match self.apply_to_full::<M>(op, item.digest, &item.ask(), now, room) {
+                Some(decision) => decision,
+                None => self.apply_to_new::<M>(op, item, now, room),
+            };
         };
         let record = self.brief.at(index);
         let mut state: M = record.unpack(&item.terms.limit);
@@ -167,25 +170,24 @@ impl Shard {
         decision
     }
 
+    /// `None`, with nothing charged, if the key has no full record.
     #[inline(always)]
-    fn apply_to_full_or_new<M: Recorded>(
+    pub fn apply_to_full<M: Recorded>(
         &mut self,
         op: Op,
-        item: &Item,
+        digest: u64,
+        ask: &Ask,
         now: u64,
         room: &Room,
-    ) -> Decision {
-        let Some(index) = self.full.find(item.digest) else {
-            return self.apply_to_new::<M>(op, item, now, room);
-        };
-        let record = self.full.at(index);
-        let limit = &item.terms.limit;
+    ) -> Option<Decision> {
+        let index = self.full.find(digest)?;
+        let (record, limit) = (self.full.at(index), &ask.limit);
         let heap_before = record.heap_bytes();
         let Some(state) = M::in_full(&mut record.state) else {
             self.remove_full(index, room);
-            return self.apply_to_new::<M>(op, item, now, room);
+            return None;
         };
-        let (decision, effect) = step(state, op, &item.ask(), now);
+        let (decision, effect) = step(state, op, ask, now);
         match op {
             Op::Peek => record.set_epoch(self.epoch),
             _ => record.touch(limit, self.epoch),
@@ -196,7 +198,7 @@ impl Shard {
         if effect == Effect::Emptied {
             self.remove_full(index, room);
         }
-        decision
+        Some(decision)
     }
 
     #[inline(never)]
