@@ -53,7 +53,8 @@ impl<'a> Readings<'a> {
             parts.collect::<Vec<_>>().join(&b'/')
         });
         let spellings = [bare.as_deref(), Some(path), without_host(path)];
-        let splits: [fn(&[u8]) -> Vec<u8>; 3] = [
+        type Split = fn(&[u8]) -> Vec<u8>;
+        let splits: [Split; 3] = [
             split_loosely,
             |path| split_at(b"/", path),
             |path| split_at(b"/\\", path),
