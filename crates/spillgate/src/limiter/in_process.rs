@@ -278,20 +278,26 @@ fn decide_all<'a>(
     Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
 }
 
-/// Checks independent requests, in order. A group's memory is fetched all at once, before any of
-/// it is needed, and the group is decided on one reading of the clock.
+/// Checks independent requests, in order. Each key's memory is fetched a few decisions before it is
+/// needed, and a group is decided on one reading of the clock.
 pub(super) fn check_batch<'a, R>(
     requests: &'a [R],
     in_process: impl Fn(&'a R) -> Request<'a>,
 ) -> Vec<Decision> {
     const GROUP: usize = 32;
-    let mut decisions = Vec::with_capacity(requests.len());
-    for group in requests.chunks(GROUP) {
-        for Request { limiter, key, .. } in group.iter().map(&in_process) {
+    // The processor drops prefetches if many more are outstanding.
+    const AHEAD: usize = 5;
+    let mut upcoming = requests.iter().map(&in_process);
+    let mut prefetch_next = || {
+        if let Some(Request { limiter, key, .. }) = upcoming.next() {
             limiter
                 .store()
                 .prefetch(limiter.terms_in(&mut None).digest(key as u64));
         }
+    };
+    (0..AHEAD).for_each(|_| prefetch_next());
+    let mut decisions = Vec::with_capacity(requests.len());
+    for group in requests.chunks(GROUP) {
         let first = in_process(&group[0]).limiter.store().clock();
         let now = first.now();
         let now = |clock: &Clock| {
@@ -301,11 +307,10 @@ pub(super) fn check_batch<'a, R>(
                 clock.now()
             }
         };
-        decisions.extend(
-            group
-                .iter()
-                .map(|request| in_process(request).check_at(now)),
-        );
+        decisions.extend(group.iter().map(|request| {
+            prefetch_next();
+            in_process(request).check_at(now)
+        }));
     }
     decisions
 }
