@@ -16,6 +16,8 @@ local EXPIRY, TOTAL = 1, -1
 local HEADER, HEADER_SIZE = '>BBBI7I4I4I4I7I7I7', 43
 -- A ledger up to this size is rewritten whole, and a longer one in place.
 local PIECE = 256
+-- Past the first piece, a decision mostly needs only the next entry or two.
+local READ_AHEAD = 48
 local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
 
 local layouts = {}
@@ -40,7 +42,7 @@ end
 local function stored(list, offset, size)
   local piece, piece_offset = list.piece, list.piece_offset or 0
   if offset < piece_offset or offset + size > piece_offset + #piece then
-    piece, piece_offset = call('GETRANGE', KEYS[list.key], offset, offset + math.max(size, PIECE) - 1), offset
+    piece, piece_offset = call('GETRANGE', KEYS[list.key], offset, offset + math.max(size, READ_AHEAD) - 1), offset
     if #piece < size then piece = piece .. string.rep('\0', size - #piece) end
     list.piece, list.piece_offset = piece, piece_offset
   end
