@@ -100,16 +100,21 @@ impl Demand {
         if 2 * least_lead > longest {
             return None;
         }
-        // A permit counts for its lease's life on top of the period, which matters only when
-        // quota is scarce.
-        let plenty = supply.remaining as f64 / limit.capacity.max(1) as f64;
-        let life = ((longest as f64 * plenty) as u64)
-            .max(longest / 10)
-            .clamp(2 * least_lead, longest);
-
         let requests = (self.previous.requests + self.current.requests) as f64;
         let units = self.previous.units as f64 + self.current.units as f64;
         let elapsed = now.wrapping_sub(self.previous.since).max(1) as f64;
+
+        // A permit counts for its lease's life on top of the period, which matters only when
+        // quota is scarce, or soon will be because this node alone asks for more than the rate.
+        let outruns = units / elapsed * limit.rate.period as f64 > limit.rate.count as f64;
+        let plenty = if outruns {
+            0.0
+        } else {
+            supply.remaining as f64 / limit.capacity.max(1) as f64
+        };
+        let life = ((longest as f64 * plenty) as u64)
+            .max(longest / 10)
+            .clamp(2 * least_lead, longest);
         if requests.min(requests * life as f64 / elapsed) < WORTHWHILE {
             return None;
         }
