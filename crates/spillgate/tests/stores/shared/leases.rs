@@ -74,13 +74,14 @@ pub async fn a_leased_permit_counts_until_a_period_after_its_lease(url: &str) {
     let (fleet, limit) = (Fleet::new(url), limit(SlidingLog, "1000/min"));
     let (node, exact) = (fleet.leased(limit).await, fleet.exact(limit).await);
     warm_up(&node).await;
-    fleet.clock.advance(secs(3.0));
+    // A burst outruns the rate, so its lease is the shortest: 0.6 s.
+    fleet.clock.advance(secs(0.5));
     let late = poll_once(node.check("a")).await.expect("a lease covers it");
     assert!(late.unwrap().is_allowed());
     node.store().release_leases().await;
     fleet.clock.advance(secs(59.999));
     assert!(remaining(&exact, "a").await < 1000);
-    fleet.clock.advance(secs(3.001));
+    fleet.clock.advance(secs(0.101));
     assert_eq!(remaining(&exact, "a").await, 1000);
 }
 
