@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::HeaderValue;
 
-use super::Rule;
 use super::warnings::Tally;
 use super::words::span;
+use super::{Counter, Rule};
 use crate::http::{headers, rejection};
 use crate::{AsyncLimiter, Limit, Store};
 
@@ -42,18 +42,9 @@ pub(super) struct BoundLimit {
 
 #[derive(Default)]
 pub(super) struct Tallies {
+    pub(super) outcomes: Counter,
     pub(super) missing_key: Tally,
     pub(super) shadow_rejected: Tally,
-}
-
-/// What a rule has seen that its answers do not show.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counts {
-    /// Requests that came without the rule's key.
-    pub missing_key: u64,
-    /// Requests that the rule would have rejected, were it not a shadow rule.
-    pub shadow_rejected: u64,
 }
 
 pub(super) fn shares_usage(a: &Limit, b: &Limit) -> bool {

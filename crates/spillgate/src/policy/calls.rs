@@ -54,6 +54,7 @@ impl Enforcer {
         if !settle_at_once(&charges, mode, &mut verdict) {
             self.settle(&charges, mode, &mut verdict).await?;
         }
+        self.count_calls(calls, mode, &verdict);
         Ok(verdict)
     }
 
@@ -70,6 +71,7 @@ impl Enforcer {
         // Most rules ask one thing of the store, and all their calls go to it together. Rules share
         // no usage, so the calls of the others can follow.
         let mut simple = Vec::with_capacity(calls.len());
+        let mut origins = Vec::with_capacity(calls.len());
         let mut others = Vec::new();
         for (position, call) in calls.iter().enumerate() {
             let met = self
@@ -81,11 +83,17 @@ impl Enforcer {
                 Tier::Limited(tier) if is_simple(met.rule) => {
                     let tier = &self.rules[met.index].tiers[tier];
                     simple.extend(requests(tier, &met, Mode::Check));
+                    origins.push((met.index, call));
                 }
                 _ => others.push(position),
             }
         }
         let mut simple = AsyncLimiter::check_batch(&simple).await?.into_iter();
+        for (decision, (rule, call)) in simple.as_slice().iter().zip(origins) {
+            if let Some(watcher) = self.count_sole(rule, decision) {
+                self.show_call(call, watcher);
+            }
+        }
         let mut answers = Vec::with_capacity(calls.len());
         for (position, answer) in others.iter().zip(self.decide_each(calls, &others).await?) {
             answers.resize_with(*position, || simple.next());
@@ -151,7 +159,10 @@ impl Enforcer {
     }
 
     #[inline]
-    fn resolve<'a, K: AsRef<str>>(&'a self, call: &Call<'a, K>) -> Result<Match<'a>, Error> {
+    pub(super) fn resolve<'a, K: AsRef<str>>(
+        &'a self,
+        call: &Call<'a, K>,
+    ) -> Result<Match<'a>, Error> {
         let policy = &self.policy;
         let Some(&index) = policy.position_by_name.get(call.rule) else {
             let names = policy.rules.iter().map(Rule::name);

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::Rule;
 use super::bound::Tallies;
 use super::warnings;
+use super::{Outcome, Rule};
 use crate::algorithm::Op;
 use crate::limiter::MAX_REQUESTS;
 use crate::{AsyncLimiter, Decision, Error, Key, Limit, Request};
@@ -94,6 +94,11 @@ impl<'a> Claim<'a> {
     /// Whether it is over the limit in a way that alone rejects the call.
     pub fn rejects(&self) -> bool {
         self.is_over() && !self.is_quota
+    }
+
+    /// The position of the descriptor that made the claim.
+    pub fn descriptor(&self) -> usize {
+        self.descriptor
     }
 
     pub(super) fn repeats(&self, other: &Self) -> bool {
@@ -185,6 +190,28 @@ impl<'a> Claims<'a> {
         Box::pin(self.settle_in_steps()).await
     }
 
+    /// What became of a settled call under each rule, or each limit from elsewhere: its first
+    /// claim, the outcome, and whether that was degraded. Giving units back is no decision.
+    ///
+    /// With `admits_all`, the caller lets the call pass whatever was settled.
+    #[inline]
+    pub fn outcomes(&self, admits_all: bool) -> impl Iterator<Item = (&Claim<'a>, Outcome, bool)> {
+        let is_admitted = self.is_admitted();
+        let groups = (self.0).chunk_by(|a, b| a.descriptor == b.descriptor && of_one_rule(a, b));
+        let decided = groups.filter(|group| group[0].part() != Part::Returned);
+        decided.map(move |group| {
+            let outcome = match (group.iter().any(|claim| claim.lacks_room), is_admitted) {
+                (true, _) if group[0].is_shadow || admits_all => Outcome::ShadowRejected,
+                // A spent quota, where another had room, has rejected nothing.
+                (true, true) | (false, false) => Outcome::Uncharged,
+                (true, false) => Outcome::Rejected,
+                (false, true) => Outcome::Allowed,
+            };
+            let is_degraded = group.iter().any(|claim| claim.decision.is_degraded());
+            (&group[0], outcome, is_degraded)
+        })
+    }
+
     async fn settle_in_steps(&mut self) -> Result<bool, Error> {
         if self.are_too_many() {
             return Err(Error::invalid(format!(
@@ -243,7 +270,6 @@ impl<'a> Claims<'a> {
     /// Each shadow rule is decided as if it alone were added to the enforced ones.
     async fn settle_shadows(&mut self) -> Result<(), Error> {
         let way = self.way_if_admitted(Way::CheckAll);
-        let of_one_rule = |a: &Claim<'_>, b: &Claim<'_>| matches!((a.rule(), b.rule()), (Some(a), Some(b)) if std::ptr::eq(a, b));
         for claims in self.0.chunk_by_mut(of_one_rule) {
             decide(claims, Part::Shadow, way).await?;
             if let Some(claim) = claims.iter().find(|it| it.is_shadow && it.lacks_room)
@@ -269,6 +295,10 @@ impl<'a> Claims<'a> {
         let are_quotas_spent = quotas.peek().is_some() && quotas.all(Claim::is_over);
         !are_quotas_spent && !self.0.iter().any(Claim::rejects)
     }
+}
+
+fn of_one_rule(a: &Claim<'_>, b: &Claim<'_>) -> bool {
+    matches!((a.rule(), b.rule()), (Some(a), Some(b)) if std::ptr::eq(a, b))
 }
 
 /// Decides the claims of one part, in one trip to the store.

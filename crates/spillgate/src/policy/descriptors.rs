@@ -6,7 +6,7 @@ use super::conditions::ValueTest;
 use super::key::{KeySource, KeyText};
 use super::rule::Tier;
 use super::words::list;
-use super::{Claim, Claims, Enforcer, Hits, Policy, Rule};
+use super::{Claim, Claims, Enforcer, Hits, Outcome, Policy, Rule};
 
 /// The entry that Envoy's `remote_address` action writes, and so the one that the key `ip` reads.
 const REMOTE_ADDRESS: &str = "remote_address";
@@ -92,9 +92,12 @@ impl Enforcer {
             let (rule, bound) = (&policy.rules[index], &self.rules[index]);
             if !claims.are_too_many()
                 && let Some(key) = policy.descriptor_key(rule, entries)
-                && !client.is_some_and(|client| policy.exempts(rule, client))
-                && let Tier::Limited(tier) = rule.tier_for(&key, None)
             {
+                let is_exempt = client.is_some_and(|client| policy.exempts(rule, client));
+                let (false, Tier::Limited(tier)) = (is_exempt, rule.tier_for(&key, None)) else {
+                    bound.tallies.outcomes.add(Outcome::Exempt, false);
+                    continue;
+                };
                 let hits = match hits {
                     Hits::Asked(units) => Hits::Asked(units.saturating_mul(rule.cost.fixed)),
                     measured => measured,
@@ -107,6 +110,26 @@ impl Enforcer {
                     }
                 }
             }
+        }
+    }
+
+    /// Counts one of [`Claims::outcomes`], if a rule made the claim. `entries` are its descriptor's.
+    #[inline]
+    pub fn count_claim(
+        &self,
+        claim: &Claim<'_>,
+        entries: &[impl DescriptorEntry],
+        outcome: Outcome,
+        is_degraded: bool,
+    ) {
+        let Some((rule, tallies)) = claim.rule else {
+            return;
+        };
+        tallies.outcomes.add(outcome, is_degraded);
+        if let Some(watcher) = self.watcher_of(outcome)
+            && let Some(key) = self.policy.descriptor_key(rule, entries)
+        {
+            watcher.rejected(rule, &key);
         }
     }
 }

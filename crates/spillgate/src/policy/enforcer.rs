@@ -1,16 +1,16 @@
 //! The decision path: from the rules that something meets to a verdict.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::bound::{BoundRule, BoundTier, Counts};
+use super::bound::{BoundRule, BoundTier};
 use super::rule::Tier;
 use super::verdict::{Met, Standing};
 use super::warnings::{self, Warnings};
-use super::{Match, Policy, Rule, Verdict};
+use super::{Match, Policy, RejectionWatcher, Rule, Verdict};
 use crate::http::HttpRequest;
 use crate::{AsyncLimiter, Decisions, Error, Request, Store};
 
@@ -44,6 +44,7 @@ pub struct Enforcer {
 pub(super) struct Lasting {
     pub(super) held: AtomicUsize,
     pub(super) warnings: Warnings,
+    pub(super) watcher: OnceLock<Box<dyn RejectionWatcher>>,
 }
 
 type Requests<'e> = SmallVec<[Request<'e, AsyncLimiter>; 2]>;
@@ -80,15 +81,6 @@ impl Enforcer {
         &self.policy
     }
 
-    /// What each rule has seen, since it first had its name.
-    pub fn counts(&self) -> impl Iterator<Item = (&Rule, Counts)> {
-        let counts = self.rules.iter().map(|rule| Counts {
-            missing_key: rule.tallies.missing_key.count(),
-            shadow_rejected: rule.tallies.shadow_rejected.count(),
-        });
-        self.policy.rules.iter().zip(counts)
-    }
-
     /// Decides an HTTP request under every rule that it meets, all or nothing.
     ///
     /// # Errors
@@ -118,6 +110,7 @@ impl Enforcer {
             let settled = self.settle(&charges, mode, &mut verdict).await;
             settled.inspect_err(|error| self.lasting.warnings.undecidable(error))?;
         }
+        self.count_request(request, mode, &verdict);
         Ok(verdict)
     }
 
@@ -141,12 +134,15 @@ impl Enforcer {
         }
         self.watch(request, Mode::Wait, verdict);
         if settle_at_once(&charges, Mode::Wait, verdict) {
+            self.count_request(request, Mode::Wait, verdict);
             return Some(Ok(()));
         }
-        let settling = std::pin::pin!(self.settle(&charges, Mode::Wait, verdict));
-        let Poll::Ready(settled) = settling.poll(&mut Context::from_waker(Waker::noop())) else {
+        let polled = std::pin::pin!(self.settle(&charges, Mode::Wait, verdict))
+            .poll(&mut Context::from_waker(Waker::noop()));
+        let Poll::Ready(settled) = polled else {
             unreachable!("a memory store answers at the first poll");
         };
+        let settled = settled.map(|()| self.count_request(request, Mode::Wait, verdict));
         Some(settled.inspect_err(|error| self.lasting.warnings.undecidable(error)))
     }
 

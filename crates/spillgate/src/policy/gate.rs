@@ -9,7 +9,7 @@ use arc_swap::{ArcSwap, Guard};
 
 use super::bound::shares_usage;
 use super::words::list;
-use super::{Enforcer, Policy, Rule};
+use super::{Enforcer, Policy, RejectionWatcher, Rule};
 use crate::Store;
 
 /// A policy in force on a store. Clones share the policy and the usage.
@@ -59,6 +59,16 @@ impl Gate {
         let new = Enforcer::new(policy, &inner.store, Some(&old));
         inner.enforcer.store(Arc::new(new));
         changes
+    }
+
+    /// Shows `watcher` the keys that are rejected from now on, under this policy and later ones.
+    ///
+    /// # Panics
+    ///
+    /// If the gate has a watcher already.
+    pub fn watch_rejections(&self, watcher: impl RejectionWatcher) {
+        let was_free = self.current().lasting.watcher.set(Box::new(watcher));
+        assert!(was_free.is_ok(), "a gate has one watcher");
     }
 
     /// How many requests are waiting for their turn.

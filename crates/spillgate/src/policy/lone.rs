@@ -9,7 +9,7 @@ use http::HeaderMap;
 
 use super::bound::BoundTier;
 use super::verdict::{Met, Standing};
-use super::{Enforcer, Policy, Verdict};
+use super::{Enforcer, Policy, RejectionWatcher, Verdict};
 use crate::Decision;
 use crate::http::client::is_private;
 use crate::http::headers::{self, Quota, RATE_LIMIT, RATE_LIMIT_POLICY, StateItem};
@@ -49,7 +49,17 @@ impl Enforcer {
             }
             _ => limiter.request(self.client_behind(peer, headers)),
         };
-        request.cost(policy.rules[0].cost.fixed).check_in_memory()
+        let decision = request.cost(policy.rules[0].cost.fixed).check_in_memory()?;
+        if let Some(watcher) = self.count_sole(0, &decision) {
+            self.show_lone(peer, headers, watcher);
+        }
+        Some(decision)
+    }
+
+    #[cold]
+    fn show_lone(&self, peer: IpAddr, headers: &HeaderMap, to: &dyn RejectionWatcher) {
+        let request = HttpRequest::new(b"", b"").peer(peer).headers(headers);
+        let _ = (self.policy).for_each_match(&request, |met| to.rejected(met.rule, &met.key));
     }
 
     /// Adds the headers of a request that [`check_lone`](Self::check_lone) admitted.

@@ -31,6 +31,7 @@ mod bound;
 mod calls;
 mod claims;
 mod conditions;
+mod counts;
 mod descriptors;
 mod enforcer;
 mod explain;
@@ -55,9 +56,9 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-pub use self::bound::Counts;
 pub use self::calls::Call;
 pub use self::claims::{Claim, Claims, Hits};
+pub use self::counts::{Counter, Counts, RejectionWatcher};
 pub use self::descriptors::DescriptorEntry;
 pub use self::enforcer::{Enforcer, Mode};
 pub use self::explain::Explanation;

@@ -46,6 +46,11 @@ impl Store {
         true
     }
 
+    /// What this process keeps: every key or, beside a shared store, those of an outage.
+    pub fn memory_stats(&self) -> crate::MemoryStats {
+        self.local.stats()
+    }
+
     /// Whether the store has answered at least once.
     pub fn is_ready(&self) -> bool {
         #[cfg(feature = "_shared")]
