@@ -21,6 +21,7 @@
 //! | Apply several limits, all or nothing | [`Limiter::check_all`] |
 //! | Have a limit that differs by key | [`Limiter::with_limit`] |
 //! | Cap memory, or share the cap between limiters | [`MemoryStore`] |
+//! | Keep usage across restarts | [`StateFile`] |
 //! | Test without sleeping | [`ManualClock`] |
 
 mod algorithm;
@@ -45,6 +46,6 @@ pub use limit::{Algorithm, Limit, Refill};
 pub use limiter::{AsyncLimiter, Limiter, Request};
 pub use rate::{Rate, parse_duration};
 pub use store::Store;
-pub use store::memory::{MemoryStats, MemoryStore, MemoryStoreBuilder};
+pub use store::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};
 #[cfg(feature = "_shared")]
 pub use store::shared::{OnStoreError, SharedStats, StoreBuilder};

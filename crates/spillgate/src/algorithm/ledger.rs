@@ -87,6 +87,30 @@ impl<E: Entries> Ledger<E> {
             .then_some((self.time, newest.total.wrapping_sub(self.dropped)))
     }
 
+    /// A ledger last charged at `time`, for [`Ledger::append`] to fill.
+    pub fn empty_at(time: u64) -> Self {
+        Self {
+            time,
+            ..Self::default()
+        }
+    }
+
+    /// Adds an entry that expires after all the others.
+    #[inline]
+    pub fn append(&mut self, expiry: u64, count: u64) {
+        let total = self.entries.newest().total.wrapping_add(count);
+        self.entries.push(Entry { expiry, total });
+    }
+
+    /// The expiry and count of each entry that counts at the ledger's own time, oldest first.
+    #[inline]
+    pub fn counts(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
+        (self.first_live(self.time)..self.entries.len()).map(|index| {
+            let Entry { expiry, total } = self.entries.get(index);
+            (expiry, total.wrapping_sub(self.total_before(index)))
+        })
+    }
+
     /// [`Machine::used`], which for a ledger does not depend on the limit.
     #[inline(always)]
     pub fn used_at(&self, at: u64) -> u64 {

@@ -10,7 +10,7 @@ mod meter;
 
 pub(crate) use entries::{Entries, One};
 pub(crate) use ledger::Ledger;
-pub(crate) use meter::Meter;
+pub(crate) use meter::{Held, Meter};
 
 use crate::decision::{DecisionList, NEVER};
 use crate::rate::DAY;

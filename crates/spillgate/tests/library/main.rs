@@ -4,6 +4,7 @@ mod keys;
 mod limits;
 mod memory;
 mod model;
+mod state;
 mod threads;
 mod turns;
 

@@ -7,7 +7,7 @@ use rapidhash::v3::{RapidSecrets, rapidhash_v3, rapidhash_v3_nano_inline};
 use crate::key::sealed::Sink;
 use crate::{Key, Limit};
 
-/// What tells one limit's state from another's. Shared stores keep it, so it must never change.
+/// What tells one limit's state from another's. It is stored, so it must never change.
 pub(super) fn identity(name: &str, limit: &Limit) -> u64 {
     rapidhash_v3(format!("{}/{}/{name}", limit.algorithm, limit.rate.period).as_bytes())
 }
@@ -17,7 +17,22 @@ pub(super) struct Digester(RapidSecrets);
 
 impl Digester {
     pub fn random() -> Self {
-        Self(RapidSecrets::seed(RandomState::new().hash_one(())))
+        Self::seeded(RandomState::new().hash_one(()))
+    }
+
+    pub fn seeded(seed: u64) -> Self {
+        Self(RapidSecrets::seed(seed))
+    }
+
+    /// The seed with all its secrets, since rapidhash does not promise how it draws them.
+    pub fn to_words(&self) -> [u64; 8] {
+        let mut words = [self.0.seed; 8];
+        words[1..].copy_from_slice(&self.0.secrets);
+        words
+    }
+
+    pub fn from_words([seed, secrets @ ..]: [u64; 8]) -> Self {
+        Self(RapidSecrets { seed, secrets })
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ mod rank;
 mod record;
 mod room;
 mod shard;
+mod state;
 mod table;
 
 use std::fmt;
@@ -19,6 +20,7 @@ pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
 use self::shard::{LockedShard, ShardGuard};
+pub use self::state::{Found, Restored, StateFile};
 use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
@@ -57,6 +59,7 @@ struct Inner {
 pub struct MemoryStoreBuilder {
     max_bytes: usize,
     clock: Option<ManualClock>,
+    seed: Option<u64>,
 }
 
 /// What a [`MemoryStore`] holds.
@@ -84,8 +87,23 @@ impl MemoryStoreBuilder {
         self
     }
 
+    /// Fixes the seed of the digests, which is otherwise random, so that memory use and evictions
+    /// are the same in every run. It is for simulations: whoever knows the seed can make up a key
+    /// that shares another's quota.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
     /// Makes the store.
     pub fn build(self) -> MemoryStore {
+        let digester = self.seed.map_or_else(Digester::random, Digester::seeded);
+        let store = self.unswept(digester);
+        store.start_sweeping();
+        store
+    }
+
+    fn unswept(self, digester: Digester) -> MemoryStore {
         // Enough that growing one is a short pause, but not so many that each holds too few keys
         // to choose victims among, or is too small for huge pages.
         let shards = (self.max_bytes >> 14)
@@ -93,14 +111,12 @@ impl MemoryStoreBuilder {
             .max(self.max_bytes >> 24)
             .min(4096);
         let shards = 1 << shards.ilog2();
-        let store = MemoryStore(Arc::new(Inner {
+        MemoryStore(Arc::new(Inner {
             shards: (0..shards).map(|_| LockedShard::default()).collect(),
             clock: self.clock.map_or_else(Clock::system, Clock::Manual),
-            digester: Digester::random(),
+            digester,
             room: Room::new(self.max_bytes, shards),
-        }));
-        Arc::new(Sweeper(Arc::downgrade(&store.0))).schedule(&store.0, 0);
-        store
+        }))
     }
 }
 
@@ -115,6 +131,7 @@ impl MemoryStore {
         MemoryStoreBuilder {
             max_bytes: DEFAULT_MAX_BYTES,
             clock: None,
+            seed: None,
         }
     }
 
@@ -130,6 +147,10 @@ impl MemoryStore {
             bytes: self.0.room.used(),
             evictions: self.0.room.evictions(),
         }
+    }
+
+    fn start_sweeping(&self) {
+        Arc::new(Sweeper(Arc::downgrade(&self.0))).schedule(&self.0, 0);
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -154,8 +175,13 @@ impl MemoryStore {
     }
 
     #[inline(always)]
+    fn shard_index(&self, digest: u64) -> usize {
+        digest as usize & (self.0.shards.len() - 1)
+    }
+
+    #[inline(always)]
     fn shard(&self, digest: u64) -> &LockedShard {
-        &self.0.shards[digest as usize & (self.0.shards.len() - 1)]
+        &self.0.shards[self.shard_index(digest)]
     }
 
     /// Starts to fetch the memory that a decision on this key will need.

@@ -4,7 +4,7 @@ use super::table::Slot;
 use crate::Limit;
 use crate::algorithm::{Entries, Ledger, Machine, Meter, One};
 
-const TIME_BITS: u32 = 53;
+pub(super) const TIME_BITS: u32 = 53;
 const AMOUNT_BITS: u32 = 56;
 /// How many distinct limits brief records can name. Keys under any further ones get full records.
 pub(super) const MAX_CATALOGUED: usize = 1 << (64 - TIME_BITS);
@@ -59,6 +59,12 @@ impl Brief {
         )
     }
 
+    /// Where its limit is in the catalogue.
+    #[inline(always)]
+    pub fn limit_index(&self) -> usize {
+        (self.time_and_limit >> TIME_BITS) as usize
+    }
+
     /// Notes activity that changed no usage.
     #[inline(always)]
     pub fn touch(&mut self, terms: &Terms, epoch: u8) {
@@ -100,6 +106,21 @@ impl Full {
         };
         full.touch(limit, epoch);
         full
+    }
+
+    /// A record whose limit is not at hand.
+    pub fn with_capacity(state: State, digest: u64, capacity: u64) -> Self {
+        Self {
+            digest,
+            state,
+            capacity_and_epoch: with_epoch(capacity, 0),
+        }
+    }
+
+    /// The capacity of its limit.
+    #[inline(always)]
+    pub fn capacity(&self) -> u64 {
+        with_epoch(self.capacity_and_epoch, 0)
     }
 
     #[inline(always)]
@@ -210,7 +231,7 @@ impl Slot for Brief {
 impl Record for Brief {
     #[inline(always)]
     fn usage(&self, catalogue: &[Limit], now: u64) -> (u64, u64) {
-        let limit = &catalogue[(self.time_and_limit >> TIME_BITS) as usize];
+        let limit = &catalogue[self.limit_index()];
         let used = if limit.algorithm.is_bucket() {
             used(&self.unpack::<Meter>(limit), limit, now)
         } else {
@@ -249,7 +270,7 @@ impl Record for Full {
             State::Ledger(ledger) => ledger.used_at(now.max(ledger.time())),
             State::Meter(boxed) => used(&boxed.0, &boxed.1, now),
         };
-        (used, with_epoch(self.capacity_and_epoch, 0))
+        (used, self.capacity())
     }
 
     #[inline(always)]

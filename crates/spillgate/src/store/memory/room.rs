@@ -9,6 +9,7 @@ use super::record::{Full, MAX_CATALOGUED, Record, State};
 use super::shard::{LockedShard, Shard};
 use super::table::Table;
 use crate::Limit;
+use crate::algorithm::Ledger;
 
 /// A shard's epoch advances this often while as many new keys arrive as it holds.
 pub(super) const EPOCHS_PER_TURNOVER: usize = 32;
@@ -84,6 +85,16 @@ impl Room {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Calls `read` with the limits that brief records name by index.
+    pub fn with_catalogue<R>(&self, read: impl FnOnce(&[Limit]) -> R) -> R {
+        read(&self.catalogue().limits)
+    }
+
+    /// Whether one key's ledger takes so much that it would push out all the others.
+    pub fn is_too_long(&self, ledger: &Ledger) -> bool {
+        ledger.heap_bytes() > self.budget / 4
+    }
+
     /// Notes that something of `before` bytes now takes `after`.
     pub fn account(&self, before: usize, after: usize) {
         if before != after {
@@ -96,9 +107,9 @@ impl Room {
 
     #[inline(never)]
     pub fn ledger_resized(&self, record: &mut Full, before: usize) {
-        // One key must not push out all the others, and evicting it would forgive it.
+        // Evicting it would forgive it.
         if let State::Ledger(ledger) = &mut record.state
-            && ledger.heap_bytes() > self.budget / 4
+            && self.is_too_long(ledger)
         {
             ledger.halve();
         }
@@ -216,14 +227,14 @@ impl Room {
     }
 
     fn judge<R>(&self, epoch: u8, now: u64, ask: impl FnOnce(Judge<'_>) -> R) -> R {
-        ask(Judge::new(&self.catalogue().limits, epoch, now))
+        self.with_catalogue(|limits| ask(Judge::new(limits, epoch, now)))
     }
 
     fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Cut) {
-        let catalogue = self.catalogue();
-        let judge = Judge::new(&catalogue.limits, shard.epoch, now);
-        self.drop_from(&mut shard.brief, &judge, cut);
-        self.drop_from(&mut shard.full, &judge, cut);
+        self.judge(shard.epoch, now, |judge| {
+            self.drop_from(&mut shard.brief, &judge, cut);
+            self.drop_from(&mut shard.full, &judge, cut);
+        });
     }
 
     fn drop_from<T: Record>(&self, table: &mut Table<T>, judge: &Judge<'_>, cut: Cut) {
@@ -260,7 +271,7 @@ impl Room {
         tighten(self, &mut shard.full, shard.epoch);
     }
 
-    fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize, epoch: u8) {
+    pub fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize, epoch: u8) {
         let before = table.bytes();
         table.resize(capacity, |record| cap_age(record, epoch));
         self.account(before, table.bytes());

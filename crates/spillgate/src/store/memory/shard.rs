@@ -34,11 +34,15 @@ impl Item {
 
 /// A key is in one of the two tables, or in neither.
 #[derive(Default)]
+// In this order, all that a check writes is in the cache line of the lock.
+#[repr(C)]
 pub(super) struct Shard {
-    pub brief: Table<Brief>,
-    pub full: Table<Full>,
+    /// Counts changes of usage, wrapping. A rejection is none.
+    pub changes: u32,
     /// Recency is counted in new keys, not in time, so that it keeps pace with any flood.
     pub epoch: u8,
+    pub brief: Table<Brief>,
+    pub full: Table<Full>,
     arrivals_this_epoch: u32,
 }
 
@@ -113,6 +117,7 @@ impl Shard {
                 };
                 check_record::<$machine>(
                     record,
+                    &mut self.changes,
                     &Terms { limit, ..*terms },
                     cost,
                     patience,
@@ -167,6 +172,7 @@ impl Shard {
             },
             Effect::Emptied => _ = self.brief.remove(index),
         }
+        count_change(&mut self.changes, effect);
         decision
     }
 
@@ -188,6 +194,7 @@ impl Shard {
             return None;
         };
         let (decision, effect) = step(state, op, ask, now);
+        count_change(&mut self.changes, effect);
         match op {
             Op::Peek => record.set_epoch(self.epoch),
             _ => record.touch(limit, self.epoch),
@@ -212,12 +219,10 @@ impl Shard {
         let mut state = M::default();
         let (decision, effect) = step(&mut state, op, &item.ask(), now);
         if effect == Effect::Written {
+            count_change(&mut self.changes, effect);
             self.count_arrival();
             match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
-                Some(packed) => {
-                    room.make(self, |shard| &mut shard.brief, now);
-                    self.brief.insert(packed);
-                }
+                Some(packed) => self.add_brief(packed, now, room),
                 None => self.insert_full(state, item, now, room),
             }
         }
@@ -234,8 +239,21 @@ impl Shard {
 
     #[inline(never)]
     fn insert_full<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
-        room.make(self, |shard| &mut shard.full, now);
         let record = Full::new(state, item.digest, &item.terms.limit, self.epoch);
+        self.add_full(record, now, room);
+    }
+
+    /// Adds a key that is in neither table.
+    #[inline(always)]
+    pub fn add_brief(&mut self, record: Brief, now: u64, room: &Room) {
+        room.make(self, |shard| &mut shard.brief, now);
+        self.brief.insert(record);
+    }
+
+    /// Adds a key that is in neither table.
+    #[inline(always)]
+    pub fn add_full(&mut self, record: Full, now: u64, room: &Room) {
+        room.make(self, |shard| &mut shard.full, now);
         room.account(0, record.heap_bytes());
         self.full.insert(record);
     }
@@ -247,8 +265,16 @@ impl Shard {
 }
 
 #[inline(always)]
+fn count_change(changes: &mut u32, effect: Effect) {
+    if effect != Effect::Unchanged {
+        *changes = changes.wrapping_add(1);
+    }
+}
+
+#[inline(always)]
 fn check_record<M: Packed>(
     record: &mut Brief,
+    changes: &mut u32,
     terms: &Terms,
     cost: u64,
     patience: Patience,
@@ -268,7 +294,10 @@ fn check_record<M: Packed>(
         now,
     );
     match effect {
-        Effect::Written => *record = Brief::pack(&state, record.digest(), terms, epoch)?,
+        Effect::Written => {
+            *record = Brief::pack(&state, record.digest(), terms, epoch)?;
+            count_change(changes, effect);
+        }
         _ => record.touch(terms, epoch),
     }
     Some(decision)

@@ -5,7 +5,7 @@
 //! the table grows by a third, where doubling would leave it half empty.
 
 use std::mem;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::block::{Block, prefetch};
 
@@ -223,6 +223,16 @@ impl<T: Slot> Table<T> {
             .filter_map(|index| self.get(index))
     }
 
+    /// The entries whose digests are in this range. Unlike a range of slots, it means the same
+    /// after any change to the table.
+    pub fn within(&self, digests: RangeInclusive<u64>) -> impl Iterator<Item = &T> {
+        let (first, last) = (self.home(*digests.start()), self.home(*digests.end()));
+        (first..first + self.capacity())
+            .map(|index| (index, self.get(self.wrap(index))))
+            .take_while(move |(index, entry)| *index <= last || entry.is_some())
+            .filter_map(move |(_, entry)| entry.filter(|entry| digests.contains(&entry.digest())))
+    }
+
     /// Moves to a new block. Homes keep their order, so both blocks are walked front to back.
     pub fn resize(&mut self, capacity: usize, visit: impl Fn(&mut T)) {
         let block = match capacity {
@@ -286,6 +296,12 @@ mod tests {
                     model.retain(|digest| digest % 3 != 0);
                 }
                 assert_eq!(table.len(), model.len());
+            }
+            for pair in digests.chunks(2).chain([&[0, u64::MAX][..]]) {
+                let range = pair[0].min(pair[1])..=pair[0].max(pair[1]);
+                let mut found = Vec::from_iter(table.within(range.clone()).map(Slot::digest));
+                found.sort_unstable();
+                assert!(found.iter().eq(model.range(range)), "seed {seed}");
             }
             assert_eq!(
                 table.sample(1).map(Slot::digest).collect::<BTreeSet<_>>(),

@@ -1,0 +1,238 @@
+//! Saved state on disk: private, replaced atomically, and written by one process at a time.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+#[cfg(unix)]
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::Restored;
+use crate::{MemoryStore, MemoryStoreBuilder};
+
+/// As Linux.
+const MAX_LINKS: usize = 40;
+
+/// A [`MemoryStore`] and the file that carries its usage over a restart. Nothing is saved until
+/// you call [`save`](Self::save): do so every few seconds, and before exiting.
+///
+/// ```
+/// # use spillgate::{Limit, MemoryStore, Rate, StateFile};
+/// # let directory = tempfile::tempdir()?;
+/// # let path = directory.path().join("limits.state");
+/// let daily = Limit::sliding_log(Rate::per_day(1));
+/// let mut file = StateFile::open(&path, MemoryStore::builder())?;
+/// assert!(file.store().limiter("trial", daily).check("alice").is_allowed());
+/// file.save()?;
+/// drop(file);
+///
+/// let file = StateFile::open(&path, MemoryStore::builder())?;
+/// assert!(!file.store().limiter("trial", daily).check("alice").is_allowed());
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct StateFile {
+    place: Place,
+    store: MemoryStore,
+    found: Found,
+    /// Whether the store has all that the file holds, so that replacing the file loses nothing.
+    may_replace: bool,
+    /// [`MemoryStore::changes`] as of the file.
+    saved_changes: u32,
+}
+
+/// What [`StateFile::open`] found.
+#[derive(Debug)]
+pub enum Found {
+    /// No file, so the store is empty.
+    Nothing,
+    /// Saved state, which is now in the store.
+    Restored(Restored),
+    /// A file that is damaged, unreadable or from a newer release. The store is empty.
+    Unusable {
+        /// What is wrong with it.
+        cause: io::Error,
+        /// Its new name. If it could not be moved, no save succeeds until it can be.
+        set_aside: Option<PathBuf>,
+    },
+}
+
+impl StateFile {
+    /// Makes a store with these options, from the file if there is one, and holds the file against
+    /// other processes until dropped. A bad file or a failing disk is no error here:
+    /// [`found`](Self::found) reports the first, and [`save`](Self::save) the second.
+    ///
+    /// # Errors
+    /// [`WouldBlock`](ErrorKind::WouldBlock) if another `StateFile` holds the file, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is a directory, a device or the like.
+    pub fn open(path: impl AsRef<Path>, options: MemoryStoreBuilder) -> io::Result<Self> {
+        let mut place = Place::new(path.as_ref())?;
+        let is_claimed = match place.claim() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error),
+            other => other.is_ok(),
+        };
+        let loaded = File::open(&place.path).and_then(|file| options.clone().load(file));
+        let (store, found) = match loaded {
+            Ok((store, restored)) => (store, Found::Restored(restored)),
+            Err(error) if is_absent(&error) => (options.build(), Found::Nothing),
+            Err(cause) => {
+                let set_aside = is_claimed.then(|| place.set_aside().ok()).flatten();
+                (options.build(), Found::Unusable { cause, set_aside })
+            }
+        };
+        Ok(Self {
+            may_replace: matches!(found, Found::Restored(_)),
+            saved_changes: store.changes(),
+            place,
+            store,
+            found,
+        })
+    }
+
+    /// The store. Clones share it.
+    pub fn store(&self) -> &MemoryStore {
+        &self.store
+    }
+
+    /// What was in the file when it was opened.
+    pub fn found(&self) -> &Found {
+        &self.found
+    }
+
+    /// Where the file is, after any symbolic link.
+    pub fn path(&self) -> &Path {
+        &self.place.path
+    }
+
+    /// Replaces the file, and returns its size once it is on the disk. If nothing has been charged,
+    /// refunded or reset since the last save, it writes nothing and returns `None`.
+    ///
+    /// # Errors
+    /// If the disk is full or read-only, for instance. The file then stays as it was.
+    pub fn save(&mut self) -> io::Result<Option<u64>> {
+        self.place.claim()?;
+        // Read first, so that a change made during this save calls for another.
+        let changes = self.store.changes();
+        if changes == self.saved_changes {
+            return Ok(None);
+        }
+        if !self.may_replace {
+            match self.place.set_aside() {
+                Err(error) if !is_absent(&error) => return Err(error),
+                _ => self.may_replace = true,
+            }
+        }
+        let bytes = self.place.replace(|file| self.store.save(file))?;
+        self.saved_changes = changes;
+        Ok(Some(bytes))
+    }
+}
+
+/// The file and its neighbours.
+#[derive(Debug)]
+struct Place {
+    path: PathBuf,
+    /// On a file of its own, since the state file is replaced at every save.
+    lock: Option<File>,
+}
+
+impl Place {
+    fn new(path: &Path) -> io::Result<Self> {
+        let mut path = std::path::absolute(path)?;
+        // Renaming over a link would replace the link. Its target need not exist yet.
+        for _ in 0..MAX_LINKS {
+            let Ok(target) = fs::read_link(&path) else {
+                break;
+            };
+            path.pop();
+            path.push(target);
+        }
+        let names_directory = (path.to_string_lossy()).ends_with(std::path::is_separator);
+        if names_directory || fs::symlink_metadata(&path).is_ok_and(|it| !it.is_file()) {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                "it is not a regular file",
+            ));
+        }
+        Ok(Self { path, lock: None })
+    }
+
+    fn directory(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn beside(&self, suffix: &str) -> PathBuf {
+        let mut name = self.path.clone().into_os_string();
+        name.push(suffix);
+        name.into()
+    }
+
+    /// Takes the lock, unless we have it and nobody has deleted it.
+    fn claim(&mut self) -> io::Result<()> {
+        let name = self.beside(".lock");
+        if self.lock.is_some() && name.exists() {
+            return Ok(());
+        }
+        self.lock = None;
+        let mut directory = DirBuilder::new();
+        #[cfg(unix)]
+        directory.mode(0o700);
+        match directory.recursive(true).create(self.directory()) {
+            // Something else has its name, and the next step says so more clearly.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            other => other?,
+        }
+        let lock = private().create(true).open(name)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::new(
+                    ErrorKind::WouldBlock,
+                    "another process is using it",
+                ));
+            }
+            Err(TryLockError::Error(error)) if error.kind() != ErrorKind::Unsupported => {
+                return Err(error);
+            }
+            _ => self.lock = Some(lock),
+        }
+        // Left by a process that was killed while it saved.
+        let _ = fs::remove_file(self.beside(".tmp"));
+        Ok(())
+    }
+
+    /// Gives the file a name that no earlier one has.
+    fn set_aside(&self) -> io::Result<PathBuf> {
+        let mut names = (1u64..).map(|number| self.beside(&format!(".set-aside-{number}")));
+        let name = names.find(|name| fs::symlink_metadata(name).is_err());
+        let name = name.expect("the names do not run out");
+        fs::rename(&self.path, &name)?;
+        Ok(name)
+    }
+
+    fn replace<T>(&self, write: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
+        let temporary = self.beside(".tmp");
+        let attempt = || {
+            // Always a new file: an old one may be a link, or open to others.
+            let file = private().create_new(true).open(&temporary)?;
+            let written = write(&file)?;
+            file.sync_all()?;
+            fs::rename(&temporary, &self.path)?;
+            Ok(written)
+        };
+        let written = attempt().inspect_err(|_| _ = fs::remove_file(&temporary));
+        // Makes the rename last through a power cut, on the systems that can.
+        let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
+        written
+    }
+}
+
+fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.write(true);
+    #[cfg(unix)]
+    options.mode(0o600);
+    options
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}

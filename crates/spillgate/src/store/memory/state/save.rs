@@ -1,0 +1,113 @@
+//! Copying a store out while it goes on deciding.
+//!
+//! A shard is locked for one short range of digests at a time. Whatever happens to its tables in
+//! between, a key stays in the same range, so it is saved exactly once.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+
+use super::super::MemoryStore;
+use super::super::record::{MAX_CATALOGUED, Record, State};
+use super::super::shard::Shard;
+use super::super::table::Slot;
+use super::envelope::{Header, Writer};
+use super::format::{Encoder, UNNUMBERED};
+use crate::Limit;
+use crate::algorithm::{Ledger, One};
+
+/// The slots of each table that are read under one lock.
+const SLOTS_AT_ONCE: usize = 512;
+/// The bytes of ledger entries that are, unless a single key has more.
+const HEAP_AT_ONCE: usize = 32 << 10;
+const BLOCK_BYTES: usize = 256 << 10;
+
+impl MemoryStore {
+    /// Writes all usage to `out`, for [`load`](crate::MemoryStoreBuilder::load), and returns the
+    /// number of bytes. Decisions go on meanwhile; those made before the call are all included.
+    ///
+    /// It writes digests, never keys. But it writes their seed too, so whoever can read the bytes
+    /// can test a guess at a key. [`StateFile`](crate::StateFile) keeps them in a private file.
+    pub fn save(&self, out: impl Write) -> io::Result<u64> {
+        let header = Header {
+            seed: self.0.digester.to_words(),
+            saved_at: self.0.clock.now(),
+        };
+        let mut out = Writer::start(out, &header)?;
+        let mut copier = Copier {
+            records: Encoder::new(header.saved_at, 2 * BLOCK_BYTES),
+            numbers: vec![UNNUMBERED; MAX_CATALOGUED],
+        };
+        // The shards take turns, so that a decision that waits for one gets it.
+        let mut unfinished: VecDeque<_> = self.0.shards.iter().map(|shard| (shard, 0)).collect();
+        while let Some((locked, from)) = unfinished.pop_front() {
+            let shard = locked.lock();
+            let digests = short_range(&shard, from);
+            unfinished.extend(digests.end().checked_add(1).map(|next| (locked, next)));
+            (self.0.room).with_catalogue(|limits| copier.copy(&shard, digests, limits));
+            drop(shard);
+
+            let bytes = &mut copier.records.bytes;
+            if bytes.len() >= BLOCK_BYTES || (unfinished.is_empty() && !bytes.is_empty()) {
+                out.block(bytes)?;
+                bytes.clear();
+            }
+        }
+        out.finish()
+    }
+
+    /// A number that stays the same for as long as nothing is charged, refunded or reset.
+    pub(super) fn changes(&self) -> u32 {
+        let each = self.0.shards.iter().map(|shard| shard.lock().changes);
+        each.fold(0, u32::wrapping_add)
+    }
+}
+
+fn short_range(shard: &Shard, from: u64) -> RangeInclusive<u64> {
+    let slots = shard.brief.capacity().max(shard.full.capacity());
+    let mut span = u64::MAX / slots.div_ceil(SLOTS_AT_ONCE).max(1) as u64;
+    loop {
+        let digests = from..=from.saturating_add(span);
+        let records = shard.full.within(digests.clone());
+        let (keys, heap) = records.fold((0, 0), |(keys, heap), record| {
+            (keys + 1, heap + record.heap_bytes())
+        });
+        if keys <= 1 || heap <= HEAP_AT_ONCE {
+            return digests;
+        }
+        span /= 2;
+    }
+}
+
+struct Copier {
+    records: Encoder,
+    /// For each limit in the catalogue, its number in the file, once a key has needed it.
+    numbers: Vec<u64>,
+}
+
+impl Copier {
+    fn copy(&mut self, shard: &Shard, digests: RangeInclusive<u64>, catalogue: &[Limit]) {
+        let out = &mut self.records;
+        for record in shard.brief.within(digests.clone()) {
+            let (digest, index) = (record.digest(), record.limit_index());
+            let (limit, number) = (&catalogue[index], &mut self.numbers[index]);
+            if *number == UNNUMBERED {
+                *number = out.define(limit);
+            }
+            if limit.algorithm.is_bucket() {
+                out.meter(digest, *number, limit, &record.unpack(limit));
+            } else {
+                let ledger: Ledger<One> = record.unpack(limit);
+                out.ledger(digest, *number, limit.capacity, &ledger);
+            }
+        }
+        for record in shard.full.within(digests) {
+            match &record.state {
+                State::Meter(boxed) => out.meter(record.digest, UNNUMBERED, &boxed.1, &boxed.0),
+                State::Ledger(ledger) => {
+                    out.ledger(record.digest, UNNUMBERED, record.capacity(), ledger);
+                }
+            }
+        }
+    }
+}
