@@ -4,6 +4,7 @@ mod api;
 mod check;
 mod envoy;
 mod listener;
+mod monitor;
 mod problem;
 mod proxy;
 mod reload;
@@ -39,11 +40,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    // `serve` starts the log once it has read its settings.
+    if !matches!(cli.command, Command::Serve(_)) {
+        monitor::logs::LogSettings::default().start();
+    }
     let outcome = match cli.command {
         Command::Serve(flags) => serve::run(flags),
         Command::Check(check) => check::run(check),

@@ -145,7 +145,9 @@ impl IdentityFiles {
             // A half-written chain can be valid, so the files must first have come to rest.
             if current == previous && current != tried {
                 tried.clone_from(&current);
-                match self.load() {
+                let loaded = self.load();
+                crate::monitor::events::CERTIFICATE_RELOADS.record(loaded.is_ok());
+                match loaded {
                     Ok(new) => {
                         *identity.0.write().unwrap_or_else(PoisonError::into_inner) = new;
                         tracing::info!("serving the new certificate");

@@ -9,6 +9,7 @@ use super::answer::{self, DECISION_BYTES};
 use super::body::{MAX_BATCH_BYTES, MAX_CALL_BYTES};
 use super::calls::{self, Fields, Question};
 use super::{Api, Endpoint, Request, Response};
+use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
 impl Api {
@@ -45,11 +46,17 @@ impl Api {
             }
         };
         let enforcer = self.gate.current();
+        let stopwatch = Stopwatch::start();
         let verdict = match (mode, question.wait) {
             (_, None | Some(false)) => enforcer.decide(calls, mode).await?,
             (Mode::Check, _) => Box::pin(self.hold(enforcer.decide(calls, Mode::Wait))).await??,
             _ => return Err(Problem::invalid("a peek cannot `wait`")),
         };
+        match question.wait {
+            Some(true) => stopwatch.stop_unless_held(Way::Check, &verdict),
+            _ if mode == Mode::Peek => {}
+            _ => stopwatch.stop(Way::Check),
+        }
         let mut response = answer::json(spare, describe(&verdict, question.all.is_some()));
         verdict.headers().apply(response.headers_mut());
         if matches!(mode, Mode::Check) && !verdict.is_allowed() {
@@ -64,7 +71,9 @@ impl Api {
         }
         let fields = calls::parse_batch(body)?;
         let calls: Vec<_> = fields.iter().map(Fields::call).collect();
+        let stopwatch = Stopwatch::start();
         let decisions = self.gate.current().decide_batch(&calls).await?;
+        stopwatch.stop(Way::Batch);
         let mut out = Vec::with_capacity(decisions.len() * DECISION_BYTES + 3);
         out.push(b'[');
         for decision in decisions {

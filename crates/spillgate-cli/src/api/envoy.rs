@@ -1,17 +1,14 @@
 //! The two paths that envoyproxy/ratelimit has on its HTTP port.
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 
-use super::{Api, Request, Response, answer, only};
+use super::{Api, Request, Response, answer};
 use crate::envoy::MAX_MESSAGE_BYTES;
 use crate::problem::Problem;
 
 impl Api {
     /// `POST /json`.
     pub(super) async fn envoy_call(&self, request: &mut Request) -> Result<Response, Problem> {
-        if request.method() != Method::POST {
-            return Ok(only("POST"));
-        }
         self.access.admit_caller(request.headers())?;
         let body = self
             .bodies

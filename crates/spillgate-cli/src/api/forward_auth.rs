@@ -7,6 +7,7 @@ use spillgate::http::Rejection;
 use spillgate::policy::{HttpRequest, Mode};
 
 use super::{Api, Request, Response, error_response};
+use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
 static DESCRIPTION: [HeaderName; 4] = [
@@ -42,6 +43,7 @@ impl Api {
         }
         let enforcer = self.gate.current();
         let request = HttpRequest::forwarded(headers, peer)?;
+        let stopwatch = Stopwatch::start();
         let verdict = match self
             .hold(enforcer.decide_request(&request, Mode::Wait))
             .await?
@@ -50,6 +52,7 @@ impl Api {
             // This answer reaches the public, so it must not name the store.
             Err(error) => return Ok(Rejection::from(error).into_response().map(Vec::from)),
         };
+        stopwatch.stop_unless_held(Way::ForwardAuth, &verdict);
         if let Some(rejection) = verdict.rejection() {
             return Ok(rejection.into_response().map(Vec::from));
         }

@@ -1,4 +1,4 @@
-//! The private port: the decision API, forward-auth and health. This file routes.
+//! The private port: the decision API, forward-auth, health and monitoring.
 
 mod access;
 mod answer;
@@ -7,6 +7,8 @@ mod calls;
 mod decisions;
 mod envoy;
 mod forward_auth;
+mod monitoring;
+mod routes;
 
 use std::convert::Infallible;
 use std::io::Cursor;
@@ -15,7 +17,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use http::header::{ALLOW, WWW_AUTHENTICATE};
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderValue, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -25,11 +27,13 @@ use spillgate::policy::Gate;
 
 use crate::envoy::Service;
 use crate::listener::{Connection, Listeners, Options, Shutdown};
+use crate::monitor::Monitor;
 use crate::problem::Problem;
 pub use access::{Access, Token};
 pub use answer::open_decision;
 use body::Bodies;
 pub use calls::DEFAULT_RULE;
+use routes::Route;
 
 /// Above what nginx accepts from a client, whose headers it passes on for forward-auth.
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -43,6 +47,7 @@ type Response = http::Response<Vec<u8>>;
 struct Api {
     gate: Gate,
     envoy: Arc<Service>,
+    monitor: Arc<Monitor>,
     access: Access,
     bodies: Bodies,
     shutdown: Shutdown,
@@ -63,11 +68,13 @@ pub fn listen(
     access: Access,
     gate: &Gate,
     envoy: &Arc<Service>,
+    monitor: Arc<Monitor>,
     mut options: Options,
 ) -> anyhow::Result<SocketAddr> {
     let api = Api {
         gate: gate.clone(),
         envoy: Arc::clone(envoy),
+        monitor,
         access,
         bodies: Bodies::new(options.timeouts.head),
         shutdown: listeners.shutdown(),
@@ -110,30 +117,23 @@ impl Api {
     }
 
     async fn route(&self, request: &mut Request, peer: IpAddr) -> Result<Response, Problem> {
-        let endpoint = match request.uri().path() {
-            "/v1/check" => Endpoint::Check,
-            "/v1/batch" => Endpoint::Batch,
-            "/v1/peek" => Endpoint::Peek,
-            "/v1/reset" => Endpoint::Reset,
-            "/v1/auth" => return self.forward_auth(request, peer).await,
-            // Boxed, so that other requests do not carry its future.
-            "/json" => return Box::pin(self.envoy_call(request)).await,
-            "/healthcheck" => return Ok(self.envoy_health()),
-            "/healthz" => return Ok(probe(request, Ok(()))),
-            "/readyz" => return Ok(probe(request, self.readiness())),
-            _ => {
-                return Err(Problem::new(
-                    StatusCode::NOT_FOUND,
-                    "no such path; there are POST /v1/check, /v1/batch, /v1/peek, /v1/reset \
-                     and /json, and GET /v1/auth, /healthz, /readyz and /healthcheck",
-                ));
-            }
-        };
-        if request.method() != Method::POST {
-            return Ok(only("POST"));
+        let (methods, route) = routes::find(request.uri().path())?;
+        if let Some(allowed) = methods.instead_of(request.method()) {
+            return Ok(only(allowed));
         }
-        self.access.admit_caller(request.headers())?;
-        self.decide(endpoint, request).await
+        match route {
+            Route::Decide(endpoint) => {
+                self.access.admit_caller(request.headers())?;
+                self.decide(endpoint, request).await
+            }
+            Route::ForwardAuth => self.forward_auth(request, peer).await,
+            // Boxed, so that other requests do not carry their futures.
+            Route::EnvoyCall => Box::pin(self.envoy_call(request)).await,
+            Route::Report(report) => Box::pin(self.report(report, request)).await,
+            Route::EnvoyHealth => Ok(self.envoy_health()),
+            Route::Alive => Ok(healthy()),
+            Route::Ready => self.readiness().map(|()| healthy()),
+        }
     }
 
     fn readiness(&self) -> Result<(), Problem> {
@@ -158,13 +158,8 @@ impl Api {
     }
 }
 
-fn probe(request: &Request, health: Result<(), Problem>) -> Response {
-    if !matches!(*request.method(), Method::GET | Method::HEAD) {
-        return only("GET, HEAD");
-    }
-    health.map_or_else(error_response, |()| {
-        answer::json(Default::default(), "{\"status\":\"ok\"}\n".into())
-    })
+fn healthy() -> Response {
+    answer::json(Default::default(), "{\"status\":\"ok\"}\n".into())
 }
 
 fn only(methods: &'static str) -> Response {

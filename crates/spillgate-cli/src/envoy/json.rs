@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Service;
 use super::messages::{self, Code, Status, Unit};
+use crate::monitor::Way;
 use crate::problem::Problem;
 
 impl Service {
@@ -15,7 +16,7 @@ impl Service {
         let request: Request = serde_json::from_slice(body).map_err(|cause| {
             Problem::invalid(format!("this is not a RateLimitRequest: {cause}"))
         })?;
-        let response = self.decide(&request.into()).await?;
+        let response = self.decide(&request.into(), Way::EnvoyJson).await?;
         let status = match response.overall_code() {
             Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
             _ => StatusCode::OK,

@@ -6,6 +6,7 @@
 mod alarm;
 mod answer;
 mod config;
+mod counters;
 mod grpc;
 mod json;
 mod messages;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
+use crate::monitor::events::ENVOY_RELOADS;
 use crate::reload::WatchedFiles;
 use crate::settings::Loaded;
 use config::Sources;
@@ -70,9 +72,13 @@ impl Follower {
                 Some(Ok(config)) => {
                     let summary = config.summary();
                     service.reload(config);
+                    ENVOY_RELOADS.record(true);
                     tracing::info!("Envoy's limits reloaded: {summary}");
                 }
-                Some(Err(error)) => tracing::error!("keeping Envoy's old limits: {error:#}"),
+                Some(Err(error)) => {
+                    ENVOY_RELOADS.record(false);
+                    tracing::error!("keeping Envoy's old limits: {error:#}");
+                }
                 None => {}
             }
         }

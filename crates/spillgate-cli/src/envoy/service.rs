@@ -6,15 +6,19 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use smallvec::SmallVec;
-use spillgate::policy::{Claim, Claims, DescriptorEntry, Gate, Hits};
+use spillgate::policy::{
+    Claim, Claims, Counts, DescriptorEntry, Enforcer, Gate, Hits, Outcome, RejectionWatcher,
+};
 use spillgate::{AsyncLimiter, Limit, Parts, Rate, Store};
 
 use super::alarm::Alarm;
 use super::answer::{self, HeaderNames};
 use super::config::{Config, CounterKey, Rule};
+use super::counters::{Counters, Named};
 use super::messages::{Descriptor, Entry, Override, Request, Response};
 use super::settings::EnvoySettings;
 use crate::listener::Shutdown;
+use crate::monitor::{MostRejected, Stopwatch, Way};
 use crate::problem::Problem;
 
 /// The largest call, in either encoding.
@@ -29,6 +33,7 @@ pub struct Service {
     admits_all: bool,
     headers: Option<HeaderNames>,
     unknown_domain: Alarm,
+    most_rejected: MostRejected,
 }
 
 /// A [`Config`] bound to the store.
@@ -36,21 +41,22 @@ struct Limits {
     config: Config,
     /// One for each rule that is not unlimited.
     limiters: Vec<Option<AsyncLimiter>>,
+    counters: Counters,
 }
 
 /// What a descriptor meets in the files.
 enum Found<'a> {
     Nothing,
-    Unlimited(&'a Rule),
-    Limited(&'a Rule, &'a AsyncLimiter, CounterKey<'a>),
-    Override(AsyncLimiter),
+    Unlimited(&'a Rule, &'a Named),
+    Limited(&'a Rule, &'a Named, &'a AsyncLimiter, CounterKey<'a>),
+    Override(&'a Named, AsyncLimiter),
 }
 
 impl<'a> Found<'a> {
     fn rule(&self) -> Option<&'a Rule> {
         match self {
-            Self::Unlimited(rule) | Self::Limited(rule, ..) => Some(rule),
-            Self::Nothing | Self::Override(_) => None,
+            Self::Unlimited(rule, _) | Self::Limited(rule, ..) => Some(rule),
+            Self::Nothing | Self::Override(..) => None,
         }
     }
 }
@@ -72,31 +78,50 @@ fn limiter(store: &Store, domain: &str, limit: Limit) -> AsyncLimiter {
 }
 
 impl Limits {
-    fn new(config: Config, store: &Store) -> Arc<Self> {
+    fn new(config: Config, store: &Store, before: Option<&Self>) -> Arc<Self> {
         for warning in &config.warnings {
             tracing::warn!("{warning}");
         }
         let bind = |rule: &Rule| Some(limiter(store, &rule.domain, rule.limit?));
         let limiters = config.rules.iter().map(bind).collect();
-        Arc::new(Self { config, limiters })
+        let counters = Counters::new(&config.rules, before.map(|it| &it.counters));
+        Arc::new(Self {
+            config,
+            limiters,
+            counters,
+        })
     }
 }
 
 impl Service {
-    pub fn new(config: Config, settings: &EnvoySettings, gate: &Gate, shutdown: Shutdown) -> Self {
+    pub fn new(
+        config: Config,
+        settings: &EnvoySettings,
+        gate: &Gate,
+        most_rejected: MostRejected,
+        shutdown: Shutdown,
+    ) -> Self {
         Self {
-            limits: Limits::new(config, gate.store()).into(),
+            limits: Limits::new(config, gate.store(), None).into(),
             gate: gate.clone(),
             shutdown,
             admits_all: settings.is_shadow(),
             headers: settings.header_names(),
             unknown_domain: Alarm::default(),
+            most_rejected,
         }
     }
 
     /// Puts `config` in force. Calls in progress finish under the old one.
     pub(super) fn reload(&self, config: Config) {
-        self.limits.store(Limits::new(config, self.gate.store()));
+        let before = self.limits.load_full();
+        self.limits
+            .store(Limits::new(config, self.gate.store(), Some(&before)));
+    }
+
+    /// What the limits of the files have seen, by name.
+    pub fn counts(&self) -> Vec<(String, Counts)> {
+        self.limits.load_full().counters.counts()
     }
 
     pub(super) fn shutdown(&self) -> &Shutdown {
@@ -109,7 +134,8 @@ impl Service {
     }
 
     /// Decides one call. After an error, nothing has been charged.
-    pub(super) async fn decide(&self, request: &Request) -> Result<Response, Problem> {
+    pub(super) async fn decide(&self, request: &Request, way: Way) -> Result<Response, Problem> {
+        let stopwatch = Stopwatch::start();
         validate(request)?;
         let (limits, enforcer) = (self.limits.load(), self.gate.current());
         let found = self.find(
@@ -122,20 +148,23 @@ impl Service {
         for (position, (descriptor, found)) in request.descriptors.iter().zip(&found).enumerate() {
             let (entries, hits) = (&descriptor.entries, hits(request, descriptor));
             match found {
-                Found::Limited(rule, limiter, key) => {
+                Found::Limited(rule, _, limiter, key) => {
                     let claim = Claim::new(position, limiter, Parts(key), hits);
                     claims.push(claim.shadow(rule.is_shadow).quota(rule.is_quota));
                 }
-                Found::Override(limiter) => {
+                Found::Override(_, limiter) => {
                     let parts = entries.iter().flat_map(|it| [it.key(), it.value()]);
                     let key = CounterKey::from_iter(parts);
                     claims.push(Claim::new(position, limiter, Parts(&key), hits));
                 }
-                Found::Nothing | Found::Unlimited(_) => {}
+                Found::Unlimited(_, named) => named.counter.add(Outcome::Exempt, false),
+                Found::Nothing => {}
             }
             enforcer.claim(&request.domain, position, entries, hits, &mut claims);
         }
         let is_admitted = claims.settle().await? || self.admits_all;
+        stopwatch.stop(way);
+        self.count(request, &found, &claims, &enforcer);
 
         let statuses = found.iter().enumerate().map(|(position, found)| {
             match (claims.tightest(position), found) {
@@ -144,7 +173,7 @@ impl Service {
                     let name = own.or(found.rule().map(|rule| &*rule.name));
                     answer::limited(claim, name.unwrap_or_default())
                 }
-                (None, Found::Unlimited(_)) => answer::unlimited(),
+                (None, Found::Unlimited(..)) => answer::unlimited(),
                 (None, _) => answer::unmatched(),
             }
         });
@@ -153,6 +182,30 @@ impl Service {
             statuses.collect(),
             self.headers.as_ref(),
         ))
+    }
+
+    fn count(&self, call: &Request, found: &[Found<'_>], claims: &Claims<'_>, policy: &Enforcer) {
+        for (claim, outcome, is_degraded) in claims.outcomes(self.admits_all) {
+            let entries = &call.descriptors[claim.descriptor()].entries;
+            let (named, key) = match (claim.rule(), &found[claim.descriptor()]) {
+                (None, Found::Limited(_, named, _, key)) => (named, Some(key)),
+                (None, Found::Override(named, _)) => (named, None),
+                _ => {
+                    policy.count_claim(claim, entries, outcome, is_degraded);
+                    continue;
+                }
+            };
+            named.counter.add(outcome, is_degraded);
+            if matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected)
+                && self.most_rejected.wants_key()
+            {
+                let values: CounterKey<'_> = match key {
+                    Some(key) => key.iter().copied().skip(1).step_by(2).collect(),
+                    None => entries.iter().map(Entry::value).collect(),
+                };
+                self.most_rejected.record(&named.name, &values, true);
+            }
+        }
     }
 
     fn find<'a>(
@@ -174,13 +227,17 @@ impl Service {
         for descriptor in &request.descriptors {
             all.push(match descriptor.limit {
                 Some(given) if is_known => {
-                    Found::Override(limiter(self.gate.store(), domain, overriding(given)?))
+                    let limiter = limiter(self.gate.store(), domain, overriding(given)?);
+                    Found::Override(&limits.counters.overrides, limiter)
                 }
                 _ => match level.and_then(|level| level.find(&descriptor.entries)) {
-                    Some((index, key)) => match &limits.limiters[index] {
-                        Some(limiter) => Found::Limited(&config.rules[index], limiter, key),
-                        None => Found::Unlimited(&config.rules[index]),
-                    },
+                    Some((index, key)) => {
+                        let (rule, named) = (&config.rules[index], limits.counters.of_rule(index));
+                        match &limits.limiters[index] {
+                            Some(limiter) => Found::Limited(rule, named, limiter, key),
+                            None => Found::Unlimited(rule, named),
+                        }
+                    }
                     None => Found::Nothing,
                 },
             });

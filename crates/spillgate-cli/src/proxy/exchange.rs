@@ -20,6 +20,7 @@ use super::headers::{self, Survey};
 use super::upload::{Source, Upload};
 use super::upstream::Lease;
 use super::{Proxy, tunnel};
+use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
 pub async fn answer(
@@ -93,6 +94,7 @@ async fn admit(
     let enforcer = client.proxy.port.gate.current();
     let request = HttpRequest::from_parts(head, Some(client.peer.address));
     let limits = {
+        let stopwatch = Stopwatch::start();
         let mut decision = pin!(enforcer.decide_request(&request, Mode::Wait));
         let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
             Poll::Ready(decided) => decided,
@@ -100,6 +102,7 @@ async fn admit(
         };
         let refuse = |rejection: Rejection| rejection.into_response_to(&head.headers);
         let verdict = decided.map_err(|error| refuse(error.into()))?;
+        stopwatch.stop_unless_held(Way::Proxy, &verdict);
         if let Some(rejection) = verdict.rejection() {
             return Err(refuse(rejection));
         }

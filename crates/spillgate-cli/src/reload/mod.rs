@@ -12,6 +12,7 @@ use std::time::Duration;
 use spillgate::policy::Gate;
 use tokio::runtime::LocalRuntime;
 
+use crate::monitor::events::POLICY_RELOADS;
 use crate::settings::Flags;
 pub use watched_files::WatchedFiles;
 
@@ -69,6 +70,7 @@ impl Reloader {
         let Some(loaded) = file.read_if_due(hangup, || self.flags.load()) else {
             return;
         };
+        POLICY_RELOADS.record(loaded.is_ok());
         match loaded {
             Ok(loaded) => {
                 let changes = gate.reload(loaded.policy);

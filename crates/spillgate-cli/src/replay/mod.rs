@@ -17,7 +17,7 @@ mod survey;
 mod tally;
 mod threads;
 mod traffic;
-mod words;
+pub mod words;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use crate::api::{self, Access};
 use crate::listener::{Drain, Listeners, Options, Timeouts};
+use crate::monitor::{Monitor, MostRejected};
 use crate::reload::Reloader;
 use crate::settings::{Flags, Loaded, ProcessSettings};
 use crate::{envoy, proxy};
@@ -25,6 +26,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that it notices a change made while we start.
     let reloader = Reloader::new(flags.clone());
     let loaded = flags.load()?;
+    loaded.settings.log.start();
     let grpc = envoy::guard(&loaded)?;
     let Loaded {
         settings,
@@ -49,7 +51,14 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let gate = Gate::new(policy, store.clone());
     let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);
     let options = port_options(process, &gate, 1 + for_proxy + u64::from(grpc.is_some()));
-    let service = envoy::Service::new(envoy_config, &settings.envoy, &gate, listeners.shutdown());
+    let most_rejected = MostRejected::watching(&gate, listeners.runtime());
+    let service = envoy::Service::new(
+        envoy_config,
+        &settings.envoy,
+        &gate,
+        most_rejected.clone(),
+        listeners.shutdown(),
+    );
     let service = Arc::new(service);
 
     let address = api::listen(
@@ -58,6 +67,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         access,
         &gate,
         &service,
+        Monitor::new(&gate, &service, most_rejected, &settings),
         options.clone(),
     )?;
     if let Some(guard) = grpc {

@@ -19,6 +19,7 @@ use spillgate::{Algorithm, Limit, Rate, Refill, parse_duration};
 
 use crate::api::Token;
 use crate::envoy::EnvoySettings;
+use crate::monitor::logs::LogSettings;
 use crate::proxy::ProxySettings;
 pub use sources::{Flags, Loaded};
 pub use store::StoreSettings;
@@ -43,6 +44,9 @@ pub struct Settings {
 
     #[command(flatten, next_help_heading = "Process")]
     pub process: ProcessSettings,
+
+    #[command(flatten, next_help_heading = "Log")]
+    pub log: LogSettings,
 }
 
 /// What is enforced. Only these settings change on a reload.

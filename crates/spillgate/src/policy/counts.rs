@@ -81,6 +81,11 @@ pub trait RejectionWatcher: Send + Sync + 'static {
 }
 
 impl Rule {
+    /// Where each part of the key comes from, in words. A `global` key has no parts.
+    pub fn key_sources(&self) -> impl Iterator<Item = impl std::fmt::Display> {
+        self.key.iter()
+    }
+
     /// Whether the key is read from a place where clients send credentials.
     pub fn has_secret_key(&self) -> bool {
         let is_open =

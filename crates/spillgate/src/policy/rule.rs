@@ -181,7 +181,8 @@ impl Rule {
         Tier::Limited(self.tiers.len() - 1)
     }
 
-    pub(super) fn plan_names(&self) -> impl Iterator<Item = &str> {
+    /// The names of the rule's plans, in alphabetical order.
+    pub fn plan_names(&self) -> impl Iterator<Item = &str> {
         self.plans.keys().map(String::as_str)
     }
 

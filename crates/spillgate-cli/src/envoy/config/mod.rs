@@ -45,6 +45,18 @@ pub struct Rule {
     pub is_quota: bool,
 }
 
+impl Rule {
+    /// Its name in metrics. It gives away no value.
+    pub fn label(&self) -> String {
+        let own = if self.name.is_empty() {
+            &self.path
+        } else {
+            &self.name
+        };
+        format!("envoy/{}/{own}", self.domain)
+    }
+}
+
 /// The files and folders that the settings name.
 #[derive(Clone)]
 pub struct Sources {

@@ -23,6 +23,7 @@ use tokio::task::spawn_local;
 use super::alarm::Alarm;
 use super::{MAX_MESSAGE_BYTES, Service};
 use crate::listener::{Busy, Connection, Listeners, Options, Watch};
+use crate::monitor::Way;
 use call::{Call, Failure, Patience};
 pub use guard::Guard;
 
@@ -167,7 +168,7 @@ impl Server {
             "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit" => {
                 self.port.guard.admit(&head.headers)?;
                 let request = call.only_message().await?;
-                call.send(&service.decide(&request).await?)
+                call.send(&service.decide(&request, Way::EnvoyGrpc).await?)
             }
             "/grpc.health.v1.Health/Check" => Box::pin(health::check(service, call)).await,
             "/grpc.health.v1.Health/Watch" => Box::pin(health::watch(service, call)).await,

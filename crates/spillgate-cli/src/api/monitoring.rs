@@ -1,0 +1,38 @@
+//! What is there to be read: metrics and status.
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+
+use super::{Api, Request, Response};
+use crate::monitor::Report;
+use crate::problem::Problem;
+
+impl Api {
+    pub(super) async fn report(
+        &self,
+        report: Report,
+        request: &Request,
+    ) -> Result<Response, Problem> {
+        self.access.admit_caller(request.headers())?;
+        let media_type = match report {
+            Report::Metrics => "text/plain; version=0.0.4; charset=utf-8",
+            Report::Status => "application/json",
+        };
+        let body = Arc::clone(&self.monitor).report(report).await;
+        Ok(document(media_type, body))
+    }
+}
+
+fn document(media_type: &'static str, body: Vec<u8>) -> Response {
+    let mut response = Response::new(body);
+    let headers = [
+        (CONTENT_TYPE, media_type),
+        (CACHE_CONTROL, "no-store"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    (response.headers_mut())
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

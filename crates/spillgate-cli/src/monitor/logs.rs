@@ -1,0 +1,132 @@
+//! The log, on standard error.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use clap::{Args, ValueEnum};
+use spillgate::{Limit, Limiter, Rate};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, SubscriberExt};
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Layer, fmt};
+
+/// What one statement in the code may log at once. After that it gets a line a second.
+const BURST: u64 = 200;
+
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+/// What is logged, and how.
+#[derive(Args, Default)]
+pub struct LogSettings {
+    /// The least that is logged
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    log_level: Level,
+
+    /// Lines of text, or one JSON object a line
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    log_format: Format,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Level {
+    // There is nothing finer to show.
+    #[default]
+    #[value(alias = "debug", alias = "trace")]
+    Info,
+    #[value(alias = "warning")]
+    Warn,
+    Error,
+    Off,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl LogSettings {
+    /// Starts the log. Call it once.
+    pub fn start(&self) {
+        let level = match self.log_level {
+            Level::Info => LevelFilter::INFO,
+            Level::Warn => LevelFilter::WARN,
+            Level::Error => LevelFilter::ERROR,
+            Level::Off => LevelFilter::OFF,
+        };
+        let lines = fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false);
+        let lines = match self.log_format {
+            Format::Text => lines.boxed(),
+            Format::Json => lines.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry()
+            .with(lines)
+            // Other crates may quote what clients send.
+            .with(Targets::new().with_target("spillgate", level))
+            .with(Throttle::new())
+            .init();
+    }
+}
+
+/// Lines that [`Throttle`] has kept out of the log.
+pub(super) fn dropped_lines() -> u64 {
+    DROPPED.load(Relaxed)
+}
+
+/// Statements that a request can reach keep quiet for a while by themselves, and report totals.
+/// This bounds all the others too, each apart, so that a noisy one silences no other.
+struct Throttle(LazyLock<Limiter>);
+
+impl Throttle {
+    fn new() -> Self {
+        Self(LazyLock::new(|| {
+            let limit = Limit::token_bucket(Rate::per_second(1)).with_burst(BURST);
+            Limiter::new(limit.expect("a token bucket takes a burst"))
+        }))
+    }
+}
+
+impl<S: Subscriber> Layer<S> for Throttle {
+    fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
+        // The name is the statement's file and line.
+        let is_allowed = self.0.check(event.metadata().name()).is_allowed();
+        DROPPED.fetch_add(u64::from(!is_allowed), Relaxed);
+        is_allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::time::Instant;
+
+    use super::*;
+
+    #[test]
+    fn a_noisy_statement_is_cut_short_and_silences_no_other() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let lines = fmt::layer().with_writer(file.reopen().unwrap());
+        let log = tracing_subscriber::registry().with(lines);
+        let start = Instant::now();
+        tracing::subscriber::with_default(log.with(Throttle::new()), || {
+            (0..10_000).for_each(|_| tracing::warn!("noise"));
+            tracing::warn!("signal");
+        });
+        let text = fs::read_to_string(file.path()).unwrap();
+        let noise = text.matches(" noise\n").count() as u64;
+        assert!((BURST..=BURST + 1 + start.elapsed().as_secs()).contains(&noise));
+        assert_eq!(dropped_lines(), 10_000 - noise);
+        assert!(text.ends_with("signal\n"));
+    }
+}
