@@ -2,6 +2,7 @@
 
 mod api;
 mod check;
+mod completions;
 mod envoy;
 mod listener;
 mod monitor;
@@ -15,7 +16,7 @@ mod tls;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// An exact, fast rate limiter
 #[derive(Parser)]
@@ -36,6 +37,8 @@ enum Command {
     Replay(replay::Replay),
     /// Draw the five algorithms on one made-up client
     Demo,
+    /// Print a script that completes these commands and flags in a shell
+    Completions(completions::Completions),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Check(check) => check::run(check),
         Command::Replay(replay) => replay::run(replay),
         Command::Demo => replay::demo::run(),
+        Command::Completions(wanted) => completions::run(wanted, Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

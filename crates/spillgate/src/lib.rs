@@ -23,6 +23,17 @@
 //! | Cap memory, or share the cap between limiters | [`MemoryStore`] |
 //! | Keep usage across restarts | [`StateFile`] |
 //! | Test without sleeping | [`ManualClock`] |
+//!
+//! # Features
+//!
+//! None is on by default, and without them no async runtime is needed.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `redis`, `hazelcast` | Stores that many processes share, on tokio: `Store::connect` and `StoreBuilder` |
+//! | `policy` | The modules `policy` and `http`: rules from a file, and deciding HTTP requests by them |
+//! | `tower` | `http::RateLimitLayer`, for axum and hyper |
+//! | `tonic` | The same layer in a tonic server |
 
 mod algorithm;
 mod clock;
@@ -49,3 +60,7 @@ pub use store::Store;
 pub use store::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};
 #[cfg(feature = "_shared")]
 pub use store::shared::{OnStoreError, SharedStats, StoreBuilder};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
