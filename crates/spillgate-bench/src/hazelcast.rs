@@ -17,7 +17,8 @@ use tokio::task::JoinSet;
 const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/bucket4j");
 /// With fewer than three cores the common pool would start a thread for each task, which cripples
 /// Bucket4j's async API.
-const JAVA_OPTIONS: &str = "-Xms1g -Xmx1g -Djava.util.concurrent.ForkJoinPool.common.parallelism=2";
+pub const JAVA_OPTIONS: &str =
+    "-Xms1g -Xmx1g -Djava.util.concurrent.ForkJoinPool.common.parallelism=2";
 const MEMBERS: usize = 3;
 const CALLERS: usize = 256;
 const MANY_KEYS: u32 = 100_000;

@@ -84,6 +84,17 @@ impl Server {
         Self::start_on(CLIENT_CORE, program.as_ref(), args, directory, address)
     }
 
+    /// As [`start`](Self::start), with a thread on each of the two cores.
+    pub fn start_on_both(
+        program: &Path,
+        args: &[&str],
+        directory: &Path,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        let cores = format!("{SERVER_CORE},{CLIENT_CORE}");
+        Self::start_on(&cores, program, args, directory, address)
+    }
+
     fn start_on(
         core: &str,
         program: &Path,
@@ -152,7 +163,37 @@ impl Server {
         ))
     }
 
-    fn cpu_time(&self) -> Result<Duration> {
+    /// Sends a signal by its name, such as "HUP".
+    pub fn signal(&self, name: &str) -> Result<()> {
+        let kill = format!("kill -s {name} {}", self.child.id());
+        let status = Command::new("sh").args(["-c", &kill]).status()?;
+        ensure!(status.success(), "cannot send SIG{name}");
+        Ok(())
+    }
+
+    /// Asks it to shut down, and waits until it has.
+    pub fn stop(&mut self) -> Result<()> {
+        self.signal("TERM")?;
+        let start = Instant::now();
+        while self.child.try_wait()?.is_none() {
+            ensure!(start.elapsed().as_secs() < 60, "the server does not stop");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let status = self.child.wait()?;
+        ensure!(status.success(), "the server ended with {status}");
+        Ok(())
+    }
+
+    /// A size in `/proc/PID/status`, such as "VmRSS", in MiB.
+    pub fn mebibytes(&self, field: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let size = (status.lines()).find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        let size = size.context("the server has ended")?;
+        Ok(size.trim_matches([':', ' ', '\t']).parse::<f64>()? / 1024.0)
+    }
+
+    /// Of the threads that it has now.
+    pub fn cpu_time(&self) -> Result<Duration> {
         let mut nanos = 0;
         for thread in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
             let statistics = fs::read_to_string(thread?.path().join("schedstat"))?;

@@ -2,6 +2,8 @@
 //!
 //! `cargo run --release -p spillgate-bench -- [SUITE [ARGUMENT…]]`; with no suite, all of them.
 
+mod callers;
+mod client;
 mod envoy;
 mod footprint;
 mod hazelcast;
@@ -15,6 +17,8 @@ mod redis;
 mod redis_outages;
 mod replay;
 mod rules;
+mod soak;
+mod sweep;
 
 use anyhow::{Result, bail};
 
@@ -33,6 +37,8 @@ const SUITES: &[(&str, Suite)] = &[
     ("redis-outages", redis_outages::run),
     ("leases", leases::run),
     ("replay", replay::speed),
+    ("sweep", sweep::run),
+    ("soak", soak::run),
 ];
 
 fn main() -> Result<()> {

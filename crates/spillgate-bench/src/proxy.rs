@@ -68,11 +68,7 @@ pub fn run(wanted: &[String]) -> Result<()> {
     let binary = spillgate_binary()?;
     let directory = tempfile::tempdir()?;
     let directory = directory.path();
-    let upstream = free_address()?;
-    fs::write(directory.join("large"), vec![b'l'; 64 * 1024])?;
-    fs::write(directory.join("upstream.conf"), upstream_config(upstream))?;
-    let args = ["-p", ".", "-c", "upstream.conf"];
-    let _upstream = Server::start_beside_wrk("nginx", &args, directory, upstream)?;
+    let upstream = start_upstream(directory)?;
 
     println!(
         "| Traffic | Spillgate, requests/s | nginx | HAProxy | Ratio to the better \
@@ -81,7 +77,7 @@ pub fn run(wanted: &[String]) -> Result<()> {
     println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
     let is_wanted = |case: &&Case| wanted.iter().all(|word| case.name.contains(word));
     for case in CASES.iter().filter(is_wanted) {
-        let [ours, nginx, haproxy] = measure(case, &binary, directory, upstream)?;
+        let [ours, nginx, haproxy] = measure(case, &binary, directory, upstream.address())?;
         println!(
             "| {} | {:.0} | {:.0} | {:.0} | {:.2}x | {:.1} | {:.1} | {:.1} | {:.2}x |",
             case.name,
@@ -133,6 +129,15 @@ fn measure(case: &Case, binary: &Path, directory: &Path, upstream: SocketAddr) -
         }
     }
     Ok(runs.map(|runs| Run::median(&runs)))
+}
+
+/// An nginx that answers from memory.
+pub fn start_upstream(directory: &Path) -> Result<Server> {
+    let address = free_address()?;
+    fs::write(directory.join("large"), vec![b'l'; 64 * 1024])?;
+    fs::write(directory.join("upstream.conf"), upstream_config(address))?;
+    let args = ["-p", ".", "-c", "upstream.conf"];
+    Server::start_beside_wrk("nginx", &args, directory, address)
 }
 
 fn upstream_config(address: SocketAddr) -> String {

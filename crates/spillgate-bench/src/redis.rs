@@ -5,7 +5,6 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -15,7 +14,8 @@ use redis::{AsyncConnectionConfig, Client, IntoConnectionInfo, cmd};
 use spillgate::{Algorithm, AsyncLimiter, Limit, Rate, Store};
 use spillgate_test_servers::redis::Server;
 
-use crate::load::{self, Run, free_address, spillgate_binary};
+use crate::callers::{Caller, call_for};
+use crate::load::{self, Run, free_address, median, spillgate_binary};
 
 const CALLERS: usize = 256;
 const MANY_KEYS: u32 = 100_000;
@@ -165,31 +165,16 @@ async fn load(
     keys: u32,
     time: Duration,
 ) -> Result<(u64, u64)> {
-    let (end, is_over) = (Instant::now() + time, Arc::new(AtomicBool::new(false)));
-    let caller = |_| {
-        let (mut contender, is_over) = (contender.clone(), is_over.clone());
-        tokio::spawn(async move {
-            let (mut decisions, mut rejections) = (0_u64, 0);
-            while !is_over.load(Relaxed) {
-                rejections += u64::from(!contender.admits(fastrand::u32(..keys)).await?);
-                decisions += 1;
-                if decisions % 16 == 0 {
-                    is_over.store(Instant::now() >= end, Relaxed);
-                    // A remembered rejection never waits, and the others must get their turn.
-                    if rejections > 0 {
-                        tokio::task::yield_now().await;
-                    }
-                }
-            }
-            anyhow::Ok((decisions, rejections))
-        })
-    };
-    let mut sum = (0, 0);
-    for caller in (0..callers).map(caller).collect::<Vec<_>>() {
-        let (decisions, rejections) = caller.await??;
-        sum = (sum.0 + decisions, sum.1 + rejections);
+    call_for(time, vec![OnRandomKeys(contender.clone(), keys); callers]).await
+}
+
+#[derive(Clone)]
+struct OnRandomKeys(Contender, u32);
+
+impl Caller for OnRandomKeys {
+    async fn admits(&mut self) -> Result<bool> {
+        self.0.admits(fastrand::u32(..self.1)).await
     }
-    Ok(sum)
 }
 
 fn redis_cpu_seconds(server: &Server) -> Result<f64> {
@@ -207,11 +192,6 @@ fn own_cpu_seconds() -> Result<f64> {
         .unwrap_or_default()
         .parse::<f64>()?
         / 1e9)
-}
-
-fn median(mut figures: Vec<f64>) -> f64 {
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
 }
 
 async fn compare(server: &Server, store: &Store, callers: usize, keys: u32) -> Result<()> {

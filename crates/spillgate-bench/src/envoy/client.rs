@@ -44,35 +44,53 @@ const REQUEST_HEADERS: [(&str, &str); 10] = [
 
 /// Prints the number of calls, the seconds that they took, and the 99th percentile in microseconds.
 pub fn load(address: SocketAddr, descriptors: usize) -> Result<()> {
-    let messages = Vec::from_iter((0..KEYS).map(|key| message(key, descriptors)));
+    let messages = (0..KEYS).map(|key| {
+        let user = ("user", &*format!("user-{key:015}"));
+        message(&[&[user][..], &[("route", "/api/items"), user]][..descriptors])
+    });
+    let mut calls = call(address, &Vec::from_iter(messages))?;
+    let count = calls.latencies.len();
+    ensure!(calls.admitted == count, "some calls were not admitted");
+    calls.latencies.sort_unstable();
+    let tail = calls.latencies[count * 99 / 100];
+    println!("{count} {} {}", calls.seconds, tail.as_micros());
+    Ok(())
+}
+
+/// What came of a run.
+pub struct Calls {
+    pub latencies: Vec<Duration>,
+    pub admitted: usize,
+    pub seconds: f64,
+}
+
+/// Sends messages, drawn at random, for a second.
+pub fn call(address: SocketAddr, messages: &[Vec<u8>]) -> Result<Calls> {
     let start = Instant::now();
-    let each: Result<Vec<_>> = thread::scope(|scope| {
-        let threads = [(); CONNECTIONS].map(|()| scope.spawn(|| converse(address, &messages)));
+    let each: Result<(Vec<_>, Vec<_>)> = thread::scope(|scope| {
+        let threads = [(); CONNECTIONS].map(|()| scope.spawn(|| converse(address, messages)));
         threads
             .into_iter()
             .map(|it| it.join().expect("a load thread panicked"))
             .collect()
     });
     let seconds = start.elapsed().as_secs_f64();
-    let mut latencies = each?.concat();
-    latencies.sort_unstable();
-    let tail = latencies[latencies.len() * 99 / 100];
-    println!("{} {seconds} {}", latencies.len(), tail.as_micros());
-    Ok(())
+    let (latencies, admitted) = each?;
+    Ok(Calls {
+        latencies: latencies.concat(),
+        admitted: admitted.into_iter().sum(),
+        seconds,
+    })
 }
 
-fn message(key: usize, descriptors: usize) -> Vec<u8> {
-    let entry = |key: &'static str, value: String| Entry {
-        key: key.into(),
-        value: value.into(),
+/// A call in the domain `bench`, with the keys and values of each descriptor.
+pub fn message(descriptors: &[&[(&str, &str)]]) -> Vec<u8> {
+    let entry = |&(key, value): &(&str, &str)| Entry {
+        key: key.to_owned().into(),
+        value: value.to_owned().into(),
     };
-    let user = entry("user", format!("user-{key:015}"));
-    let all = [
-        vec![user.clone()],
-        vec![entry("route", "/api/items".into()), user],
-    ];
-    let descriptors = all.into_iter().take(descriptors).map(|entries| Descriptor {
-        entries,
+    let descriptors = descriptors.iter().map(|entries| Descriptor {
+        entries: entries.iter().map(entry).collect(),
         ..Descriptor::default()
     });
     let request = Request {
@@ -105,8 +123,8 @@ fn header_blocks() -> (Vec<u8>, Vec<u8>) {
     (first, places.map(|place| 0x80 | (62 + place)).collect())
 }
 
-/// Keeps one connection busy, and returns how long each call took. Fails unless all were admitted.
-fn converse(address: SocketAddr, messages: &[Vec<u8>]) -> Result<Vec<Duration>> {
+/// Keeps one connection busy, and returns how long each call took and how many were admitted.
+fn converse(address: SocketAddr, messages: &[Vec<u8>]) -> Result<(Vec<Duration>, usize)> {
     let mut socket = TcpStream::connect(address)?;
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(Duration::from_secs(10)))?;
@@ -116,7 +134,8 @@ fn converse(address: SocketAddr, messages: &[Vec<u8>]) -> Result<Vec<Duration>> 
     frame(&mut out, WINDOW_UPDATE, 0, 0, &(1u32 << 30).to_be_bytes());
 
     let (first, later) = header_blocks();
-    let (mut sent_at, mut latencies, mut admitted) = (HashMap::default(), Vec::new(), 0);
+    let (mut sent_at, mut latencies) = (HashMap::default(), Vec::new());
+    let (mut decided, mut admitted) = (0, 0);
     let (mut buffer, mut filled, mut stream) = (vec![0; 1 << 16], 0, 1);
     let start = Instant::now();
     loop {
@@ -129,14 +148,14 @@ fn converse(address: SocketAddr, messages: &[Vec<u8>]) -> Result<Vec<Duration>> 
                 DATA,
                 END_STREAM,
                 stream,
-                &messages[fastrand::usize(..KEYS)],
+                &messages[fastrand::usize(..messages.len())],
             );
             sent_at.insert(stream, now);
             stream += 2;
         }
         if sent_at.is_empty() {
-            ensure!(admitted == latencies.len(), "some calls were not admitted");
-            return Ok(latencies);
+            ensure!(decided == latencies.len(), "some calls got an error");
+            return Ok((latencies, admitted));
         }
         socket.write_all(&out)?;
         out.clear();
@@ -152,7 +171,10 @@ fn converse(address: SocketAddr, messages: &[Vec<u8>]) -> Result<Vec<Duration>> 
         {
             match kind {
                 // After gRPC's prefix comes field 1, the overall code.
-                DATA => admitted += usize::from(payload.get(5..7) == Some(&[8, Code::Ok as u8])),
+                DATA if !payload.is_empty() => {
+                    admitted += usize::from(payload.get(5..7) == Some(&[8, Code::Ok as u8]));
+                    decided += 1;
+                }
                 HEADERS if flags & END_STREAM != 0 => {
                     latencies.extend(
                         sent_at

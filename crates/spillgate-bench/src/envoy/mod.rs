@@ -3,7 +3,7 @@
 //! The load and Redis share the other core. The peer and the load are this same program, run again
 //! so that each can be pinned.
 
-mod client;
+pub mod client;
 #[allow(dead_code, reason = "the peer uses a part")]
 #[path = "../../../spillgate-cli/src/envoy/messages.rs"]
 mod messages;
