@@ -82,7 +82,7 @@ impl<'a> Bed<'a> {
         };
         let args = format!(
             "serve --config policy.toml --listen {api} --proxy {proxy} --upstream http://{} \
-             --max-memory {}MiB {store}",
+             --max-connections 1000 --max-memory {}MiB {store}",
             plan.upstream, plan.cap
         );
         write_policy(&directory, redis.is_some(), 1)?;

@@ -103,7 +103,7 @@ impl Rig {
         fs::write(directory.join("policy.toml"), policy)?;
         let Place { url, namespace } = place;
         let args = format!(
-            "serve --config policy.toml --store {url} --namespace {namespace} \
+            "serve --config policy.toml --max-connections 1000 --store {url} --namespace {namespace} \
              --on-store-error deny --store-timeout {}s {flags} {address}",
             STORE_TIMEOUT.as_secs()
         );
