@@ -7,11 +7,10 @@ use std::{fs, thread};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use spillgate::pem::{certificates, private_key};
 use tokio_rustls::TlsAcceptor;
 
 pub const HTTP_1: &[u8] = b"http/1.1";
@@ -158,28 +157,4 @@ impl IdentityFiles {
             previous = current;
         }
     }
-}
-
-fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
-    let chain = chain.map_err(|_| anyhow!("its PEM text is damaged"))?;
-    ensure!(!chain.is_empty(), "it holds no certificate in PEM form");
-    Ok(chain)
-}
-
-fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
-    // The parser's own errors can quote the key.
-    PrivateKeyDer::from_pem_slice(&read_pem(path)?).map_err(|error| match error {
-        pem::Error::NoItemsFound => anyhow!("it holds no unencrypted private key in PEM form"),
-        _ => anyhow!("its PEM text is damaged or encrypted"),
-    })
-}
-
-/// A byte-order mark or indentation, as pasting leaves them, would hide a section from the parser.
-fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let text = String::from_utf8(fs::read(path)?).context("it is not PEM text in UTF-8")?;
-    let lines = text
-        .lines()
-        .map(|line| line.trim_matches('\u{feff}').trim());
-    Ok(lines.collect::<Vec<_>>().join("\n").into_bytes())
 }

@@ -44,6 +44,9 @@ pub mod http;
 mod key;
 mod limit;
 mod limiter;
+#[cfg(feature = "redis")]
+#[doc(hidden)]
+pub mod pem;
 #[cfg(feature = "policy")]
 pub mod policy;
 mod rate;

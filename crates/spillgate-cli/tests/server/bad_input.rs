@@ -1,8 +1,10 @@
 //! Bad input gets an error that names the cause, and charges nothing.
 
+use std::io::Write;
+
 use serde_json::json;
 
-use crate::common::{Request, Server};
+use crate::common::{Client, Request, Server, eventually};
 use crate::remaining;
 
 #[test]
@@ -111,4 +113,37 @@ fn what_is_not_http_is_refused() {
     client.write(b"\x16\x03\x01 not HTTP\r\n\r\n");
     assert_eq!(client.read_reply().status, 400);
     assert_eq!(remaining(&server, "key=a"), 10);
+}
+
+#[test]
+fn unfinished_batches_share_a_cap_and_give_it_back() {
+    const BATCH_BYTES: usize = 4 << 20;
+    let server = Server::start(&["--limit", "10/h", "--client-timeout", "10min"]);
+    let call = r#"[{"key":"a"}]"#;
+    let padded = " ".repeat(BATCH_BYTES - call.len()) + call;
+    let whole = Request::post("/v1/batch").body(padded).to_bytes();
+
+    // 64 of them fit in 256 MiB, and 68 do not.
+    let mut clients = Vec::from_iter((0..68).map(|_| server.connect()));
+    for client in &mut clients {
+        let stream = client.stream.get_mut();
+        // One that is refused may be cut off.
+        _ = stream.write_all(&whole[..whole.len() - 1]);
+        stream.set_nonblocking(true).unwrap();
+    }
+    let is_answered = |client: &Client| client.stream.get_ref().peek(&mut [0]).is_ok();
+    let refused = eventually("a refusal", || clients.iter().position(is_answered));
+    let mut refused = clients.swap_remove(refused);
+    refused.stream.get_ref().set_nonblocking(false).unwrap();
+    (refused.read_reply()).assert_problem(503, "too many large batches");
+    assert!(clients.iter().filter(|it| !is_answered(it)).count() >= 64);
+    assert_eq!(server.post("/v1/batch", call).status, 200);
+    assert_eq!(remaining(&server, "key=a"), 9);
+
+    drop(clients);
+    eventually("room for a large batch", || {
+        let mut client = server.connect();
+        client.stream.get_mut().write_all(&whole).ok()?;
+        (client.read_reply().status == 200).then_some(())
+    });
 }

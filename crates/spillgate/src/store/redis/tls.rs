@@ -1,18 +1,17 @@
 //! TLS to Redis. The provider is named here, so the program need not install one.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::{fs, io};
 
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{self, AlertDescription, CertificateError, ClientConfig, RootCertStore};
 
 use super::url::TlsFiles;
-use crate::Error;
+use crate::{Error, pem};
 
 #[derive(Clone)]
 pub(super) struct Tls(TlsConnector);
@@ -43,8 +42,7 @@ impl Tls {
             (None, None) => config.with_no_client_auth(),
             (Some(cert), key) => {
                 let path = key.as_ref().unwrap_or(cert);
-                let key = read_pem(path)
-                    .and_then(|text| PrivateKeyDer::from_pem_slice(&text))
+                let key = pem::private_key(path)
                     .map_err(|error| unreadable("a private key", path, &error))?;
                 (config.with_client_auth_cert(certificates(cert)?, key)).map_err(unusable)?
             }
@@ -89,31 +87,10 @@ pub(super) fn is_refusal(error: &io::Error) -> bool {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let all: Result<Vec<_>, _> =
-        read_pem(path).and_then(|text| CertificateDer::pem_slice_iter(&text).collect());
-    all.and_then(|all| {
-        if all.is_empty() {
-            Err(pem::Error::NoItemsFound)
-        } else {
-            Ok(all)
-        }
-    })
-    .map_err(|error| unreadable("certificates", path, &error))
+    pem::certificates(path).map_err(|cause| unreadable("certificates", path, &cause))
 }
 
-/// The parser would skip a section that follows a byte-order mark or is indented.
-fn read_pem(path: &Path) -> Result<Vec<u8>, pem::Error> {
-    let text = fs::read_to_string(path)
-        .map_err(pem::Error::Io)?
-        .replace('\u{feff}', "");
-    Ok(Vec::from_iter(text.lines().map(str::trim))
-        .join("\n")
-        .into())
-}
-
-fn unreadable(what: &str, path: &Path, error: &pem::Error) -> Error {
-    Error::invalid(format!(
-        "cannot read {what} in PEM from {}: {error}",
-        path.display()
-    ))
+fn unreadable(what: &str, path: &Path, cause: &Error) -> Error {
+    let path = path.display();
+    Error::invalid(format!("cannot read {what} from {path}: {cause}"))
 }

@@ -35,6 +35,7 @@ shared_suite!(
 tests! { [#[ignore = "needs Java and Maven: run scripts/test"]] &CLUSTER;
     hazelcast::stored {
         stored_values_never_change
+        a_bucket_with_two_releases_never_changes
         a_damaged_value_affects_its_key_alone
         a_decision_on_a_long_log_writes_little
         every_entry_outlives_its_usage_by_seconds

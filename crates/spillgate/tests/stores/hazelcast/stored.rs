@@ -127,6 +127,37 @@ pub async fn stored_values_never_change(cluster: &Cluster) {
     }
 }
 
+/// Form 6: a bucket that holds units for two turns, each set by another limit.
+pub async fn a_bucket_with_two_releases_never_changes(cluster: &Cluster) {
+    let start = START.as_micros() as u64;
+    let key = "a965b044ba6e0237fe0a68b025c4aabbeb8b1ad4116bc617";
+    let numbers = [start, 0, 0, 5, start + 60_000_000, 3, start + 120_000_000];
+    let numbers = numbers.map(|number| format!("{number:014x}"));
+    let pinned = format!("06{}", numbers.concat());
+    let bucket = |bed: &Bed| bed.limiter(limit(TokenBucket, "600/h"));
+
+    let (written, inspector) = bed(cluster, "written-6").await;
+    let held = bucket(&written);
+    let gate = written.store.limiter("gate", limit(FixedWindow, "1/min"));
+    assert_eq!(admitted(&gate, "alice", 1).await, 1);
+    for cost in [2, 3] {
+        let set = [
+            gate.request("alice").max_wait(secs(120.0)),
+            held.request("alice").cost(cost),
+        ];
+        assert!(AsyncLimiter::check_all(&set).await.unwrap().is_allowed());
+    }
+    assert_eq!(inspector.usage().await[key].value, pinned);
+
+    let (opened, inspector) = bed(cluster, "opened-6").await;
+    inspector.set(key, &format!("put {pinned}")).await;
+    // A unit drains in 6 s, but not before its release.
+    for (time, left) in [(0.0, 595), (66.0, 596), (119.0, 597), (126.0, 598)] {
+        opened.clock.set(START + secs(time));
+        assert_eq!(remaining(&bucket(&opened), "alice").await, left);
+    }
+}
+
 pub async fn a_damaged_value_affects_its_key_alone(cluster: &Cluster) {
     let (bed, inspector) = bed(cluster, "damage").await;
     let spoilers: [fn(&str) -> String; 6] = [

@@ -158,6 +158,15 @@ async fn tls_checks_the_server_and_can_show_a_client_certificate() {
     )
     .await;
 
+    // Pasted as one line. The parser's error would list the key's bytes.
+    let key = std::fs::read_to_string(format!("{files}/leaf.key")).unwrap();
+    std::fs::write(format!("{files}/flat.key"), key.replace('\n', " ")).unwrap();
+    let options = format!("ca={files}/ca.pem&cert={files}/leaf.pem&key={files}/flat.key");
+    let url = format!("rediss://localhost:{port}?{options}");
+    let error = patient_builder().connect(&url).await.unwrap_err();
+    let cause = "flat.key: its PEM text is damaged or encrypted";
+    assert!(error.to_string().ends_with(cause), "{error}");
+
     // The Sentinel names the master by an address that its certificate lacks.
     let master = Server::with(&config);
     let sentinel = Server::with(&format!(
