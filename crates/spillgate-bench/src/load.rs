@@ -102,8 +102,12 @@ impl Server {
         directory: &Path,
         address: SocketAddr,
     ) -> Result<Self> {
+        // Spillgate saves its state, as by default, but to a file that no other run has used.
+        let state = directory.join(format!("{}.state", address.port()));
+        let _ = std::fs::remove_file(&state);
         let child = pinned(core, program)
             .args(args)
+            .env("SPILLGATE_STATE", state)
             .current_dir(directory)
             .stdout(Stdio::null())
             .spawn()

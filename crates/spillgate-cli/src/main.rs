@@ -12,6 +12,7 @@ mod reload;
 mod replay;
 mod serve;
 mod settings;
+mod state;
 mod tls;
 
 use std::process::ExitCode;

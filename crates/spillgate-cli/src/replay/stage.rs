@@ -34,6 +34,8 @@ impl Stage {
         let store = MemoryStore::builder()
             .max_bytes(max_bytes)
             .clock(&clock)
+            // So that the same log gives the same report.
+            .seed(0)
             .build();
         Self {
             clock,

@@ -13,7 +13,7 @@ use crate::listener::{Drain, Listeners, Options, Timeouts};
 use crate::monitor::{Monitor, MostRejected};
 use crate::reload::Reloader;
 use crate::settings::{Flags, Loaded, ProcessSettings};
-use crate::{envoy, proxy};
+use crate::{envoy, proxy, state};
 
 /// File descriptors kept back from clients: for the runtimes, the store, files and refusals.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -38,6 +38,9 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let process = &settings.process;
     let access = Access::new(&settings.api)?;
 
+    // It may have to wait, so it comes while a signal still ends the process. It saves when dropped.
+    let (state, restored) = state::open(&settings)?;
+
     let threads = (process.threads).map_or_else(std::thread::available_parallelism, Ok)?;
     let mut listeners = Listeners::new(threads)?;
     let mut announcements = announce::policy(&policy);
@@ -46,7 +49,9 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     }
 
     let store = (listeners.runtime()).block_on(settings.store.open(process.max_memory))?;
+    let store = (state.as_ref()).map_or(store, |state| state.store.clone().into());
     announcements.push(announce::store(&store, &settings));
+    announcements.extend(restored);
 
     let gate = Gate::new(policy, store.clone());
     let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);

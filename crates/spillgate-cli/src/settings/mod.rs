@@ -21,6 +21,7 @@ use crate::api::Token;
 use crate::envoy::EnvoySettings;
 use crate::monitor::logs::LogSettings;
 use crate::proxy::ProxySettings;
+use crate::state::StateSettings;
 pub use sources::{Flags, Loaded};
 pub use store::StoreSettings;
 
@@ -41,6 +42,9 @@ pub struct Settings {
 
     #[command(flatten, next_help_heading = "Store")]
     pub store: StoreSettings,
+
+    #[command(flatten, next_help_heading = "Store")]
+    pub state: StateSettings,
 
     #[command(flatten, next_help_heading = "Process")]
     pub process: ProcessSettings,

@@ -36,6 +36,10 @@ pub struct StoreSettings {
 }
 
 impl StoreSettings {
+    pub fn is_memory(&self) -> bool {
+        self.store.0 == "memory"
+    }
+
     /// Opens the store, whose background work then runs on the current runtime.
     pub async fn open(&self, max_memory: ByteSize) -> anyhow::Result<Store> {
         let builder = Store::builder()

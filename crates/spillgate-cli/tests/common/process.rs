@@ -10,7 +10,8 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::{Client, Reply, Request, eventually};
 
-/// The binary, with none of the caller's `SPILLGATE_*` variables and never on a fixed port.
+/// The binary, with none of the caller's `SPILLGATE_*` variables, never on a fixed port, and kept
+/// away from the caller's saved state.
 pub fn spillgate() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spillgate"));
     for (name, _) in std::env::vars_os() {
@@ -19,6 +20,7 @@ pub fn spillgate() -> Command {
         }
     }
     command.env("SPILLGATE_LISTEN", "127.0.0.1:0");
+    command.env("SPILLGATE_STATE", "none");
     command
 }
 

@@ -18,6 +18,7 @@ mod reload;
 mod settings;
 mod shared_store;
 mod shutdown;
+mod state;
 mod sticky_sessions;
 mod store_outage;
 

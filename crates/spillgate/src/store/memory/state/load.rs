@@ -15,6 +15,7 @@ use super::damaged;
 use super::envelope::Reader;
 use super::format::{Decoder, Saved, Usage};
 use crate::algorithm::Machine;
+use crate::{Algorithm, Limit};
 
 /// Percentages of the tables' slots to fill; the first that fits the cap is taken.
 const FILLS: [usize; 3] = [60, 70, FULLEST];
@@ -159,7 +160,7 @@ impl<R: Read + Seek> Loader<'_, R> {
         let (saved_at, room) = (self.reader.header.saved_at, &self.store.0.room);
         let (mut limits, mut expired) = (Vec::new(), 0);
         // Only limits with live keys enter the catalogue, or those of old policies would fill it.
-        let mut indices = vec![None; MAX_CATALOGUED + 1];
+        let mut catalogued: Vec<Option<Terms>> = vec![None; MAX_CATALOGUED + 1];
         self.reader.blocks(|bytes| {
             let mut decoder = Decoder {
                 bytes,
@@ -173,13 +174,17 @@ impl<R: Read + Seek> Loader<'_, R> {
                     continue;
                 };
                 let terms = saved.numbered.and_then(|(number, limit)| {
-                    let index = indices.get_mut(number)?;
-                    Some(Terms {
-                        limit,
-                        // It is part of the digest already.
-                        identity: 0,
-                        index: *index.get_or_insert_with(|| room.index_of(limit)),
-                    })
+                    let limit = with_saved_expiry(limit, &saved.usage);
+                    let terms = catalogued.get_mut(number)?;
+                    if terms.is_none_or(|terms| terms.limit != limit) {
+                        *terms = Some(Terms {
+                            limit,
+                            // It is part of the digest already.
+                            identity: 0,
+                            index: room.index_of(limit),
+                        });
+                    }
+                    *terms
                 });
                 let record = Either::new(saved, terms, room);
                 if sieve.passes(worth, record.bytes()) {
@@ -190,6 +195,20 @@ impl<R: Read + Seek> Loader<'_, R> {
         })?;
         Ok(expired)
     }
+}
+
+/// A brief record takes its expiry from its limit, but a calendar window is saved without its time
+/// zone. Until the key is next used, one window from 1970 to the saved expiry stands in for it.
+#[inline]
+fn with_saved_expiry(mut limit: Limit, usage: &Usage) -> Limit {
+    if let Usage::Ledger { ledger, .. } = usage
+        && limit.algorithm == Algorithm::FixedWindow
+        && ledger.as_single(&limit).is_none()
+        && let Some((expiry, _)) = ledger.counts().next()
+    {
+        limit.rate.period = expiry;
+    }
+    limit
 }
 
 enum Either {
