@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use spillgate::StateFile;
 
+use crate::monitor::events::STATE_SAVES;
+
 /// Resting this many times as long as a save took keeps saving under 4% of one core.
 const REST_PER_WORK: u32 = 25;
 
@@ -66,6 +68,9 @@ struct Work {
 impl Work {
     fn save(&mut self) {
         let outcome = self.file.save();
+        if !matches!(outcome, Ok(None)) {
+            STATE_SAVES.record(outcome.is_ok());
+        }
         let path = self.file.path().display();
         let trouble = outcome.err().map(|error| error.to_string());
         match &trouble {

@@ -78,6 +78,13 @@ fn stop(mut server: Server) -> String {
     server.process.output()
 }
 
+fn saves(server: &Server, result: &str) -> u64 {
+    let name = format!("spillgate_state_saves_total{{result=\"{result}\"}} ");
+    let page = server.get("/metrics").body;
+    let count = page.lines().find_map(|line| line.strip_prefix(&name));
+    count.unwrap_or_else(|| panic!("{page}")).parse().unwrap()
+}
+
 fn is_empty(directory: &Path) -> bool {
     fs::read_dir(directory).unwrap().next().is_none()
 }
@@ -200,6 +207,7 @@ fn a_server_that_admits_nothing_writes_nothing() {
     assert_eq!(server.post("/v1/check?key=alice&cost=4", "").status, 429);
     assert_eq!(remaining(&server, "key=bob"), 5);
     std::thread::sleep(Duration::from_millis(100));
+    assert_eq!(saves(&server, "success"), 0);
     stop(server);
     assert_eq!(identity(), before);
 
@@ -277,6 +285,8 @@ fn a_place_that_cannot_be_written_is_reported_at_once_and_used_when_it_can() {
 
     fs::remove_file(disk.path("volume")).unwrap();
     server.process.await_output("is being saved", 1);
+    assert!(saves(&server, "failure") > 0);
+    assert_eq!(saves(&server, "success"), 1);
     drop(server);
     assert_eq!(remaining(&start(), "key=alice"), 3);
 }
