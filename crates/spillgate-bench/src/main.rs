@@ -18,6 +18,7 @@ mod redis_outages;
 mod replay;
 mod rules;
 mod soak;
+mod state;
 mod sweep;
 
 use anyhow::{Result, bail};
@@ -27,6 +28,7 @@ type Suite = fn(&[String]) -> Result<()>;
 const SUITES: &[(&str, Suite)] = &[
     ("library", library::speed),
     ("footprint", footprint::run),
+    ("state", state::run),
     ("layer", layer::run),
     ("rules", rules::run),
     ("http", http::run),
