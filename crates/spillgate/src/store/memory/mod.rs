@@ -19,7 +19,7 @@ use self::digest::Digester;
 pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
-use self::shard::{LockedShard, ShardGuard};
+use self::shard::{LockedShard, Place, ShardGuard};
 pub use self::state::{Found, Restored, StateFile};
 use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
@@ -205,37 +205,40 @@ impl MemoryStore {
         // The clock is read while the key's memory is on its way.
         shard.prefetch(digest);
         let now = now(&self.0.clock);
-        if let Some(decision) = shard.check_brief(digest, terms, cost, patience, now) {
-            return decision;
-        }
-        let (ask, room) = (
-            Ask {
-                limit: terms.limit,
-                cost,
-                patience,
+        let room = &self.0.room;
+        let place = match shard.brief.find(digest) {
+            Some(index) => match shard.check_brief(index, terms, cost, patience, now) {
+                Some(decision) => return decision,
+                None => Place::Brief(index),
             },
-            &self.0.room,
-        );
-        if !ask.limit.algorithm.is_bucket()
-            && let Some(decision) =
-                shard.apply_to_full::<Ledger>(Op::Check, digest, &ask, now, room)
-        {
-            drop(shard);
-            room.relieve(&self.0.shards, now);
-            return decision;
-        }
+            None if terms.limit.algorithm.is_bucket() => Place::NotBrief,
+            None => {
+                let ask = Ask {
+                    limit: terms.limit,
+                    cost,
+                    patience,
+                };
+                let checked = shard.apply_to_full::<Ledger>(Op::Check, digest, &ask, now, room);
+                if let Some(decision) = checked {
+                    drop(shard);
+                    room.relieve(&self.0.shards, now);
+                    return decision;
+                }
+                Place::Nowhere
+            }
+        };
         let item = Item {
             digest,
             terms: *terms,
             cost,
             patience,
         };
-        self.check_other(shard, &item, now).field_by_field()
+        self.check_other(shard, place, &item, now).field_by_field()
     }
 
     #[inline(never)]
-    fn check_other(&self, shard: ShardGuard<'_>, item: &Item, now: u64) -> Decision {
-        self.apply_locked(shard, Op::Check, item, now)
+    fn check_other(&self, shard: ShardGuard<'_>, place: Place, item: &Item, now: u64) -> Decision {
+        self.apply_locked(shard, place, Op::Check, item, now)
     }
 
     /// One operation on one key.
@@ -250,12 +253,20 @@ impl MemoryStore {
             );
         }
         let shard = self.shard(item.digest).lock();
-        self.apply_locked(shard, op, item, self.0.clock.now())
+        let place = shard.place_of(item.digest);
+        self.apply_locked(shard, place, op, item, self.0.clock.now())
     }
 
     #[inline(always)]
-    fn apply_locked(&self, mut shard: ShardGuard<'_>, op: Op, item: &Item, now: u64) -> Decision {
-        let decision = shard.apply(op, item, now, &self.0.room);
+    fn apply_locked(
+        &self,
+        mut shard: ShardGuard<'_>,
+        place: Place,
+        op: Op,
+        item: &Item,
+        now: u64,
+    ) -> Decision {
+        let decision = shard.apply(place, op, item, now, &self.0.room);
         drop(shard);
         self.0.room.relieve(&self.0.shards, now);
         decision
@@ -316,7 +327,8 @@ pub(crate) fn decide_all(
     let decisions = all_or_nothing(op, min_delay, |op| {
         let each = requests.iter().map(|request @ (store, item)| {
             let guard = sorted.partition_point(|other| address(other) < address(request));
-            guards[guard].apply(op, item, now(store), &store.0.room)
+            let place = guards[guard].place_of(item.digest);
+            guards[guard].apply(place, op, item, now(store), &store.0.room)
         });
         each.collect()
     });

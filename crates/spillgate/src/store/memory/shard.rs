@@ -46,6 +46,14 @@ pub(super) struct Shard {
     arrivals_this_epoch: u32,
 }
 
+/// What a search has shown of where a key is. It holds until the shard is next changed.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Brief(usize),
+    NotBrief,
+    Nowhere,
+}
+
 /// A decision holds the lock for nanoseconds, and a spin lock's release is a plain store where a
 /// parking lock's is a second atomic operation.
 #[derive(Default)]
@@ -94,18 +102,24 @@ impl Shard {
         }
     }
 
-    /// Checks a key that has a brief record and keeps it, as most do. Otherwise it changes nothing,
-    /// and returns `None`.
+    #[inline(always)]
+    pub fn place_of(&self, digest: u64) -> Place {
+        self.brief
+            .find(digest)
+            .map_or(Place::NotBrief, Place::Brief)
+    }
+
+    /// Checks the brief record at `index`, if it stays brief, as most do. Otherwise it changes
+    /// nothing, and returns `None`.
     #[inline(always)]
     pub fn check_brief(
         &mut self,
-        digest: u64,
+        index: usize,
         terms: &Terms,
         cost: u64,
         patience: Patience,
         now: u64,
     ) -> Option<Decision> {
-        let index = self.brief.find(digest)?;
         let (record, epoch) = (self.brief.at(index), self.epoch);
         // With the algorithm a constant, each arm compiles to just what that algorithm needs.
         macro_rules! check_as {
@@ -140,21 +154,31 @@ impl Shard {
 
     /// Any operation, on a key in any form.
     #[inline(always)]
-    pub fn apply(&mut self, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
+    pub fn apply(&mut self, place: Place, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
         if item.terms.limit.algorithm.is_bucket() {
-            self.apply_to::<Meter>(op, item, now, room)
+            self.apply_to::<Meter>(place, op, item, now, room)
         } else {
-            self.apply_to::<Ledger>(op, item, now, room)
+            self.apply_to::<Ledger>(place, op, item, now, room)
         }
     }
 
     #[inline(always)]
-    fn apply_to<M: Recorded>(&mut self, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
-        let Some(index) = self.brief.find(item.digest) else {
-            return match self.apply_to_full::<M>(op, item.digest, &item.ask(), now, room) {
-                Some(decision) => decision,
-                None => self.apply_to_new::<M>(op, item, now, room),
-            };
+    fn apply_to<M: Recorded>(
+        &mut self,
+        place: Place,
+        op: Op,
+        item: &Item,
+        now: u64,
+        room: &Room,
+    ) -> Decision {
+        let Place::Brief(index) = place else {
+            if matches!(place, Place::NotBrief)
+                && let Some(decision) =
+                    self.apply_to_full::<M>(op, item.digest, &item.ask(), now, room)
+            {
+                return decision;
+            }
+            return self.apply_to_new::<M>(op, item, now, room);
         };
         let record = self.brief.at(index);
         let mut state: M = record.unpack(&item.terms.limit);
