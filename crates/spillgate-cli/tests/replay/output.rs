@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::{Desk, NOON, assert_has, common};
+use crate::{Desk, NOON, as_csv, assert_has, bursty_traffic, common, results};
 
 const HOSTILE: &str = "<img src=x id=evil>'\"\u{1b}[2J\u{9b}\u{202e}";
 
@@ -154,4 +154,11 @@ fn the_demo_draws_five_different_timelines() {
     };
     let timelines = BTreeSet::from(spillgate::Algorithm::ALL.map(timeline));
     assert!(timelines.len() == 5 && !timelines.contains(""), "{out}");
+}
+
+#[test]
+fn the_same_log_gives_the_same_figures_for_memory_too() {
+    let desk = Desk::with_log(as_csv(&bursty_traffic(1, 2000, 1000)));
+    let memory = || results(&desk.summary("log --limit 5/h"), "/state_bytes");
+    assert_eq!(memory(), memory());
 }
