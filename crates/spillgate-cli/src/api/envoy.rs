@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use super::{Api, Request, Response, answer};
+use super::{Api, Request, Response, answer, monitoring};
 use crate::envoy::MAX_MESSAGE_BYTES;
 use crate::problem::Problem;
 
@@ -23,7 +23,7 @@ impl Api {
     /// `/healthcheck`, which upstream answers for any method.
     pub(super) fn envoy_health(&self) -> Response {
         if self.envoy.is_serving() {
-            return Response::new("OK".into());
+            return monitoring::document("text/plain; charset=utf-8", "OK".into());
         }
         let mut response = Response::default();
         *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;

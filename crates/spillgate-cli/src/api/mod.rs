@@ -130,6 +130,7 @@ impl Api {
             // Boxed, so that other requests do not carry their futures.
             Route::EnvoyCall => Box::pin(self.envoy_call(request)).await,
             Route::Report(report) => Box::pin(self.report(report, request)).await,
+            Route::Asset(asset) => Ok(monitoring::asset(asset)),
             Route::EnvoyHealth => Ok(self.envoy_health()),
             Route::Alive => Ok(healthy()),
             Route::Ready => self.readiness().map(|()| healthy()),

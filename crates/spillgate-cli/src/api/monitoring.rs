@@ -1,13 +1,19 @@
-//! What is there to be read: metrics and status.
+//! What is there to be read: metrics, status, the dashboard and the API's description.
 
 use std::sync::Arc;
 
 use http::HeaderValue;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 
 use super::{Api, Request, Response};
 use crate::monitor::Report;
+use crate::monitor::dashboard::{self, Asset};
 use crate::problem::Problem;
+
+pub const OPENAPI: Asset = Asset {
+    media_type: "application/json",
+    text: include_str!("openapi.json"),
+};
 
 impl Api {
     pub(super) async fn report(
@@ -25,11 +31,16 @@ impl Api {
     }
 }
 
-fn document(media_type: &'static str, body: Vec<u8>) -> Response {
+pub fn asset(asset: &Asset) -> Response {
+    document(asset.media_type, asset.text.into())
+}
+
+pub fn document(media_type: &'static str, body: Vec<u8>) -> Response {
     let mut response = Response::new(body);
     let headers = [
         (CONTENT_TYPE, media_type),
         (CACHE_CONTROL, "no-store"),
+        (CONTENT_SECURITY_POLICY, dashboard::CONTENT_SECURITY_POLICY),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     (response.headers_mut())

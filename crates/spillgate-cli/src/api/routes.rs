@@ -3,7 +3,9 @@
 use http::{Method, StatusCode};
 
 use super::Endpoint;
+use super::monitoring::OPENAPI;
 use crate::monitor::Report;
+use crate::monitor::dashboard::{self, Asset};
 use crate::problem::Problem;
 
 #[derive(Clone, Copy)]
@@ -15,6 +17,7 @@ pub enum Route {
     Alive,
     Ready,
     Report(Report),
+    Asset(&'static Asset),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,12 +40,19 @@ const ROUTES: &[(&str, Methods, Route)] = &[
     ("/readyz", Methods::Get, Route::Ready),
     ("/metrics", Methods::Get, Route::Report(Report::Metrics)),
     ("/v1/status", Methods::Get, Route::Report(Report::Status)),
+    ("/", Methods::Get, Route::Asset(&dashboard::PAGE)),
+    ("/openapi.json", Methods::Get, Route::Asset(&OPENAPI)),
 ];
 
 #[inline]
 pub fn find(path: &str) -> Result<(Methods, Route), Problem> {
-    let found = ROUTES.iter().find(|(own, ..)| *own == path);
-    (found.map(|&(_, methods, route)| (methods, route))).ok_or_else(no_such_path)
+    match ROUTES.iter().find(|(own, ..)| *own == path) {
+        Some(&(_, methods, route)) => Ok((methods, route)),
+        None => {
+            let file = dashboard::file(path).ok_or_else(no_such_path)?;
+            Ok((Methods::Get, Route::Asset(file)))
+        }
+    }
 }
 
 #[cold]

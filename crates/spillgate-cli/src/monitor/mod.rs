@@ -3,6 +3,7 @@
 //! Decisions are counted by the library, rule by rule. What belongs to the process as a whole
 //! ([`events`], [`latency`]) is kept in statics, so that recording it takes one line.
 
+pub mod dashboard;
 pub mod events;
 mod latency;
 pub mod logs;

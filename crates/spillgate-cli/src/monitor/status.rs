@@ -52,7 +52,6 @@ fn policy_rule(rule: &Rule, counts: Counts) -> Value {
         "policy": {
             "limits": Vec::from_iter(rule.limits().iter().map(ToString::to_string)),
             "key": Vec::from_iter(rule.key_sources().map(|source| source.to_string())),
-            "secret_key": rule.has_secret_key(),
             "plans": Vec::from_iter(rule.plan_names()),
             "shadow": rule.is_shadow(),
         },

@@ -72,6 +72,7 @@ pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> Vec<
             "  curl -i -X POST{header} 'http://{reachable}/v1/check?{rule}key=alice'"
         ));
     }
+    lines.push(format!("Dashboard: http://{reachable}/"));
     lines
 }
 

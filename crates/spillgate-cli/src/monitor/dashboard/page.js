@@ -1,0 +1,95 @@
+// Looks at the server once a second, and asks for the token if it must.
+
+/** @import { Status } from "./api.js" */
+import * as api from "./api.js";
+import { showKeys } from "./keys.js";
+import { showRules } from "./rules.js";
+import { about, fill, find, make, number, part, say, size, span } from "./view.js";
+
+const LOOK_EVERY_MS = 1000;
+
+/** @type {Record<string, string>} */
+const FILES = { policy: "The policy file", envoy: "Envoy's limits", certificate: "A certificate" };
+
+const dashboard = part("dashboard");
+const signIn = part("sign-in");
+const token = find("token", HTMLInputElement);
+
+async function look() {
+  try {
+    if (!document.hidden) {
+      show(await api.status());
+    }
+  } catch (error) {
+    if (error instanceof api.Problem && error.status === 401) {
+      return askForToken(api.hasToken() ? "The token is wrong." : "");
+    }
+    say(part("connection"), "Not connected", "pill bad");
+    dashboard.classList.add("stale");
+    warn([
+      error instanceof api.Problem ? `The server says: ${error.message}` : "The server does not answer.",
+    ]);
+  }
+  setTimeout(look, LOOK_EVERY_MS);
+}
+
+/** @param {string} fault */
+function askForToken(fault) {
+  api.forgetToken();
+  dashboard.hidden = true;
+  signIn.hidden = false;
+  warn([]);
+  say(part("connection"), "Locked", "pill");
+  say(part("token-fault"), fault);
+  token.focus();
+}
+
+/** @param {Status} status */
+function show(status) {
+  const { store, held } = status;
+  dashboard.hidden = false;
+  dashboard.classList.remove("stale");
+  say(part("connection"), "Live", "pill good");
+  const waiting = held > 0 ? ` · ${number(held)} waiting for their turn` : "";
+  say(part("about"), `${status.version} · up ${span(status.uptime)}${waiting}`);
+  say(part("keys"), about(store.keys));
+  const evicted = store.evictions > 0 ? ` · ${about(store.evictions)} evicted while in use` : "";
+  say(part("memory"), `${size(store.bytes)} of ${size(store.max_bytes)}${evicted}`);
+  say(part("store"), store.up ? "Healthy" : "Away", store.up ? "figure good" : "figure bad");
+  say(
+    part("store-detail"),
+    store.shared ? `${store.name} · ${about(store.errors)} errors` : "In this process",
+  );
+  warn([
+    ...(store.up ? [] : ["The store is away, so decisions follow the outage policy."]),
+    ...(status.failing_to_save ? ["The state file cannot be written. The log says why."] : []),
+    ...status.failing_reloads.map(
+      (file) => `${FILES[file]} could not be reloaded, so the old version is in force. The log says why.`,
+    ),
+  ]);
+  showRules(status);
+  showKeys(status);
+}
+
+/** @param {string[]} troubles */
+function warn(troubles) {
+  fill(
+    part("alerts"),
+    troubles.map((text) => make("p", "alert", text)),
+  );
+}
+
+signIn.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const typed = token.value.trim();
+  token.value = "";
+  // Nothing else can be sent in a header, or be the token.
+  if (!/^[!-~]+$/.test(typed)) {
+    return askForToken("The token is wrong.");
+  }
+  api.setToken(typed);
+  signIn.hidden = true;
+  look();
+});
+
+look();

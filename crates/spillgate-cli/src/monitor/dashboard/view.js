@@ -1,0 +1,95 @@
+// Elements and words. Text reaches the page only as text nodes, and the page's Content Security
+// Policy forbids every way of turning a string into markup.
+
+/**
+ * @template {HTMLElement} T
+ * @param {string} id @param {new () => T} type
+ */
+export function find(id, type) {
+  const found = document.getElementById(id);
+  if (!(found instanceof type)) {
+    throw new TypeError(`#${id} is not an ${type.name}`);
+  }
+  return found;
+}
+
+/** @param {string} id */
+export const part = (id) => find(id, HTMLElement);
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag @param {string} className @param {...(Node | string)} children
+ */
+export function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+/** Leaves alone what has not changed, so that it keeps its selection and is not announced again.
+ * @param {Element} element @param {string} text @param {string} [className] */
+export function say(element, text, className = element.className) {
+  element.className = className;
+  if (element.textContent !== text) {
+    element.textContent = text;
+  }
+}
+
+/** As `say`, for a list of children.
+ * @param {Element} parent @param {Element[]} children */
+export function fill(parent, children) {
+  children.forEach((child, position) => {
+    const old = parent.children[position];
+    if (!old) {
+      parent.append(child);
+    } else if (!old.isEqualNode(child)) {
+      old.replaceWith(child);
+    }
+  });
+  while (parent.children.length > children.length) {
+    parent.lastElementChild?.remove();
+  }
+}
+
+/** @param {string} tag @param {Record<string, string>} attributes */
+export function shape(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    element.setAttribute(name, value);
+  }
+  return element;
+}
+
+const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** @param {number} count */
+export const number = (count) => count.toLocaleString("en");
+
+/** @param {number} count */
+export const about = (count) => (count < 10_000 ? number(count) : brief.format(count));
+
+/** @param {number} perSecond */
+export const rate = (perSecond) =>
+  `${about(perSecond < 10 ? Math.round(perSecond * 10) / 10 : Math.round(perSecond))}/s`;
+
+/** @param {number} bytes */
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** In its two largest units, as in `3 h 20 min`.
+ * @param {number} seconds */
+export function span(seconds) {
+  const whole = Math.ceil(seconds);
+  const amounts = [whole / 86_400, (whole / 3600) % 24, (whole / 60) % 60, whole % 60].map(Math.floor);
+  const words = amounts.map((amount, at) => (amount ? `${amount} ${["d", "h", "min", "s"][at]}` : ""));
+  const first = words.findIndex(Boolean);
+  return first < 0
+    ? "0 s"
+    : words
+        .slice(first, first + 2)
+        .join(" ")
+        .trim();
+}
