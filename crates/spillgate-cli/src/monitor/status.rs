@@ -6,7 +6,7 @@ use spillgate::policy::{Counts, Rule};
 use super::Monitor;
 use super::events::{RELOADS, STATE_SAVES};
 
-const CLIENTS_SHOWN: usize = 20;
+const CLIENTS_SHOWN: usize = 10;
 
 impl Monitor {
     pub(super) fn status(&self) -> Vec<u8> {

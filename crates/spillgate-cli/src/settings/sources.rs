@@ -143,6 +143,7 @@ fn from_file(
 fn validated(arg: &Arg, value: OsString) -> Result<OsString, String> {
     let probe = Arg::new("value")
         .value_parser(arg.get_value_parser().clone())
+        .ignore_case(arg.is_ignore_case_set())
         .value_delimiter(arg.get_value_delimiter());
     let line = ["probe".as_ref(), "--".as_ref(), value.as_os_str()];
     match Command::new("probe").arg(probe).try_get_matches_from(line) {

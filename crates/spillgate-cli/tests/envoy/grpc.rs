@@ -119,6 +119,19 @@ fn request(value: &[u8]) -> messages::Request {
     }
 }
 
+#[tokio::test]
+async fn calls_are_counted_and_timed() {
+    let server = serve(LIMITS, &[]);
+    assert_eq!(Channel::to(&server).await.remaining(b"a").await, 99);
+    let metrics = server.get("/metrics").body;
+    for line in [
+        r#"spillgate_decisions_total{rule="envoy/d/each",outcome="allowed"} 1"#,
+        r#"spillgate_decision_duration_seconds_count{way="envoy_grpc"} 1"#,
+    ] {
+        assert!(metrics.lines().any(|it| it == line), "{metrics}");
+    }
+}
+
 /// Spelled out, since the other tests share their message types with the server.
 #[tokio::test]
 async fn the_bytes_on_the_wire_are_envoys() {

@@ -227,7 +227,7 @@ fn threads_lose_no_count() {
 fn a_held_request_is_counted_but_not_timed() {
     let server = Server::start(&[
         "--limit",
-        "1/2s",
+        "2/s",
         "--algorithm",
         "leaky-bucket",
         "--burst",

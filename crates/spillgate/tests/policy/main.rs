@@ -3,6 +3,8 @@
 mod allocations;
 mod calls;
 mod clients;
+#[cfg(feature = "tower")]
+mod counts;
 mod file;
 mod headers;
 mod holding;

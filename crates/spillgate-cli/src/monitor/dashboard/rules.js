@@ -30,10 +30,8 @@ export function showRules({ rules, uptime }) {
 
   const all = [...traces.values()];
   for (const kind of /** @type {const} */ (["admitted", "rejected"])) {
-    // A shadow rule admits nothing that another has not.
-    const enforced = all.filter(({ rule }) => !rule.policy?.shadow);
-    say(part(kind), rate(sum(enforced.map((trace) => recent(trace, kind)))));
-    const total = sum(enforced.map(({ rule }) => totals(rule)[kind]));
+    say(part(kind), rate(sum(all.map((trace) => recent(trace, kind)))));
+    const total = sum(all.map(({ rule }) => totals(rule)[kind]));
     say(part(`${kind}-total`), `${number(total)} in all`);
   }
   draw();

@@ -36,19 +36,21 @@ export function say(element, text, className = element.className) {
   }
 }
 
-/** As `say`, for a list of children.
- * @param {Element} parent @param {Element[]} children */
+/** As `say`, for children: a button or a key stays in place while the count beside it changes.
+ * @param {Node} parent @param {ChildNode[]} children */
 export function fill(parent, children) {
   children.forEach((child, position) => {
-    const old = parent.children[position];
+    const old = parent.childNodes[position];
     if (!old) {
-      parent.append(child);
-    } else if (!old.isEqualNode(child)) {
+      parent.appendChild(child);
+    } else if (old.cloneNode().isEqualNode(child.cloneNode())) {
+      fill(old, [...child.childNodes]);
+    } else {
       old.replaceWith(child);
     }
   });
-  while (parent.children.length > children.length) {
-    parent.lastElementChild?.remove();
+  while (parent.childNodes.length > children.length) {
+    parent.lastChild?.remove();
   }
 }
 
