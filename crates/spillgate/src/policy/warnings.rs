@@ -5,6 +5,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
+use thread_local::ThreadLocal;
+
 use super::{Policy, Refusal, Rule};
 use crate::http::HttpRequest;
 use crate::http::client::{looks_proxied, names_client};
@@ -12,23 +15,34 @@ use crate::http::client::{looks_proxied, names_client};
 /// Counts something, and says when it is worth a line in the log.
 #[derive(Debug, Default)]
 pub(super) struct Tally {
-    count: AtomicU64,
+    /// Each thread has its own, since every request may add to it.
+    count: ThreadLocal<CachePadded<AtomicU64>>,
     last_logged: Mutex<Option<Instant>>,
 }
 
 impl Tally {
     const QUIET_TIME: Duration = Duration::from_secs(600);
-    /// The clock and the lock are touched only once in this many events.
-    const STRIDE: u64 = 10;
+    /// The clock and the lock are touched only once in this many of a thread's events.
+    const STRIDE: u64 = 64;
 
     pub(super) fn count(&self) -> u64 {
-        self.count.load(Ordering::Relaxed)
+        self.count
+            .iter()
+            .map(|own| own.load(Ordering::Relaxed))
+            .sum()
     }
 
     /// Counts one. Returns the total if it is time to log, which is first at a total of `first`.
     pub(super) fn add(&self, first: u64) -> Option<u64> {
-        let total = self.count.fetch_add(1, Ordering::Relaxed) + 1;
-        if !total.checked_sub(first)?.is_multiple_of(Self::STRIDE) {
+        let count = self.count.get_or_default();
+        let own = count.load(Ordering::Relaxed) + 1;
+        count.store(own, Ordering::Relaxed);
+        let may_be_due = if own <= first {
+            self.count() >= first
+        } else {
+            own.is_multiple_of(Self::STRIDE)
+        };
+        if !may_be_due {
             return None;
         }
         let mut last = self.last_logged.try_lock().ok()?;
@@ -36,7 +50,7 @@ impl Tally {
             return None;
         }
         *last = Some(Instant::now());
-        Some(total)
+        Some(self.count())
     }
 }
 
