@@ -118,18 +118,17 @@ pub fn run(arguments: &[String]) -> Result<()> {
         let backend = start();
         sweep.warm_up(&backend, &traffic)?;
         for (name, way) in ways {
-            let (mut plain, mut cells) = (None, Vec::new());
-            for traffic in &traffic {
-                let label = format!("{store} {name} {}", traffic.name);
-                let rate = sweep.measure(way, &backend, traffic);
-                let rate = rate.with_context(|| label.clone())?;
-                let thousands = format!("{:.*}", usize::from(rate < 1e4), rate / 1e3);
-                cells.push(match plain {
-                    None => thousands,
-                    Some(plain) => format!("{thousands} ({:.2})", rate / plain),
-                });
-                gaps.extend(plain.map(|plain| (rate / plain, label)));
-                plain.get_or_insert(rate);
+            let label = |traffic: &Traffic| format!("{store} {name} {}", traffic.name);
+            // All else is measured against the plain case, so it runs first and last.
+            let rates = traffic.iter().chain(&traffic[..1]).map(|traffic| {
+                (sweep.measure(way, &backend, traffic)).with_context(|| label(traffic))
+            });
+            let rates: Vec<f64> = rates.collect::<Result<_>>()?;
+            let plain = rates[0].max(rates[traffic.len()]);
+            let mut cells = vec![thousands(plain)];
+            for (traffic, rate) in traffic.iter().zip(rates).skip(1) {
+                cells.push(format!("{} ({:.2})", thousands(rate), rate / plain));
+                gaps.push((rate / plain, label(traffic)));
             }
             println!("| {store} | {name} | {} |", cells.join(" | "));
         }
@@ -141,6 +140,10 @@ pub fn run(arguments: &[String]) -> Result<()> {
         println!("\nThe worst: {}.", worst.join(", "));
     }
     Ok(())
+}
+
+fn thousands(rate: f64) -> String {
+    format!("{:.*}", usize::from(rate < 1e4), rate / 1e3)
 }
 
 fn names<T>(all: &[(&'static str, T)]) -> Vec<&'static str> {
