@@ -36,6 +36,8 @@
 //! | `tonic` | The same layer in a tonic server |
 
 mod algorithm;
+#[cfg(feature = "calendar")]
+mod calendar;
 mod clock;
 mod decision;
 mod error;

@@ -2,8 +2,14 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
-use crate::algorithm::MAX_WAIT;
+use crate::algorithm::{LATEST, MAX_WAIT};
+#[cfg(feature = "calendar")]
+use crate::calendar::Calendar;
+use crate::rate::micros;
+#[cfg(feature = "calendar")]
+use crate::rate::{Season, parse_in_seasons};
 use crate::{Error, Rate};
 
 const DEFAULT_SLOTS: u16 = 60;
@@ -124,6 +130,80 @@ pub struct Limit {
     pub(crate) slots: u16,
     pub(crate) algorithm: Algorithm,
     pub(crate) refill: Refill,
+    /// Bounds a fixed window, in place of the multiples of its period.
+    pub(crate) calendar: Option<Calendar>,
+    /// A sliding log whose hits are requests in flight, and whose period is their timeout.
+    pub(crate) is_concurrency: bool,
+}
+
+#[cfg(not(feature = "calendar"))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Calendar {}
+
+#[cfg(not(feature = "calendar"))]
+impl Calendar {
+    pub fn window_at(self, _: u64) -> (u64, u64) {
+        match self {}
+    }
+}
+
+#[cfg(feature = "calendar")]
+impl Limit {
+    /// A quota for each day, week, month or year of a time zone, which is given by its IANA name.
+    /// It is a fixed window that starts at midnight there; a week starts on Monday.
+    ///
+    /// ```
+    /// # use spillgate::Limit;
+    /// let limit = Limit::calendar("10000/month", "Europe/Berlin")?;
+    /// assert_eq!(limit.to_string(), "10000 per month (fixed-window, in Europe/Berlin)");
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    pub fn calendar(quota: &str, time_zone: &str) -> Result<Self, Error> {
+        match parse_in_seasons(quota)? {
+            (rate, Some(season)) => Self::in_calendar(rate, season, time_zone),
+            _ => Err(Error::invalid(format!(
+                "{quota:?} does not follow the calendar: give it per day, week, month or year"
+            ))),
+        }
+    }
+
+    /// Reads a limit as a policy file does. A month or a year always follows the
+    /// [calendar](Self::calendar), in UTC unless a zone is given. So does a day or a week, if the
+    /// algorithm is `fixed-window`, or if there is a zone and no algorithm.
+    pub fn parse(
+        rate: &str,
+        algorithm: Option<Algorithm>,
+        time_zone: Option<&str>,
+    ) -> Result<Self, Error> {
+        let (rate, season) = parse_in_seasons(rate)?;
+        let season = match (season, algorithm) {
+            (season, Some(Algorithm::FixedWindow)) => season,
+            (Some(season), Some(other)) if !season.has_fixed_days() => {
+                return Err(Error::invalid(format!(
+                    "a {} has no fixed length, so it is a fixed-window; for {other}, give it in days",
+                    season.word()
+                )));
+            }
+            (Some(season), None) if time_zone.is_some() || !season.has_fixed_days() => Some(season),
+            _ => None,
+        };
+        match season {
+            Some(season) => Self::in_calendar(rate, season, time_zone.unwrap_or("UTC")),
+            None => Ok(Self::new(algorithm.unwrap_or_default(), rate)),
+        }
+    }
+
+    pub(crate) fn in_calendar(rate: Rate, season: Season, zone: &str) -> Result<Self, Error> {
+        Ok(Self {
+            calendar: Some(Calendar::new(season, zone)?),
+            ..Self::fixed_window(rate)
+        })
+    }
+
+    /// The time zone of a [calendar](Self::calendar) quota.
+    pub fn time_zone(&self) -> Option<&'static str> {
+        self.calendar.map(Calendar::zone_name)
+    }
 }
 
 impl Limit {
@@ -138,6 +218,8 @@ impl Limit {
             slots: DEFAULT_SLOTS,
             algorithm,
             refill: Refill::Continuous,
+            calendar: None,
+            is_concurrency: false,
         }
     }
 
@@ -239,7 +321,7 @@ impl Limit {
         self.algorithm
     }
 
-    /// The rate.
+    /// The rate. The period of a calendar month is given as 31 days, and that of a year as 366.
     pub const fn rate(&self) -> Rate {
         self.rate
     }
@@ -247,6 +329,39 @@ impl Limit {
     /// The most that a fresh key can spend at once: the burst of a bucket, else the rate's count.
     pub const fn capacity(&self) -> u64 {
         self.capacity
+    }
+
+    /// For a fixed window, how long after this time since the Unix epoch the next one starts.
+    pub fn rest_of_window(&self, time: Duration) -> Option<Duration> {
+        let time = micros(time).min(LATEST);
+        let rest = || Duration::from_micros(self.end_of_window(time) - time);
+        (self.algorithm == Algorithm::FixedWindow).then(rest)
+    }
+
+    #[inline(always)]
+    pub(crate) fn end_of_window(&self, time: u64) -> u64 {
+        let period = self.rate.period.max(1);
+        match self.calendar {
+            None => time - time % period + period,
+            Some(calendar) => calendar.window_at(time).1,
+        }
+    }
+
+    /// What keeps its usage apart from that of other limits of the same name. Stores keep a digest
+    /// of it, so it must never change.
+    pub(crate) fn kind(&self) -> String {
+        // A day in UTC is a plain fixed window.
+        #[cfg(feature = "calendar")]
+        if let Some(calendar) = self.calendar
+            && let (season, zone) = (calendar.season(), calendar.zone_name())
+            && (season, zone) != (Season::Day, "UTC")
+        {
+            return format!("calendar/{} {zone}", season.word());
+        }
+        match self.is_concurrency {
+            true => format!("concurrency/{}", self.rate.period),
+            false => format!("{}/{}", self.algorithm, self.rate.period),
+        }
     }
 
     pub(crate) fn ensure_leasable(&self) -> Result<(), Error> {
@@ -267,8 +382,17 @@ impl Limit {
 
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.rate.count;
+        #[cfg(feature = "calendar")]
+        if let Some(calendar) = self.calendar {
+            let (season, zone) = (calendar.season().word(), calendar.zone_name());
+            return write!(f, "{count} per {season} (fixed-window, in {zone})");
+        }
+        if self.is_concurrency {
+            return write!(f, "{count} at a time");
+        }
         write!(f, "{} ({}", self.rate.in_words(), self.algorithm)?;
-        if self.capacity != self.rate.count {
+        if self.capacity != count {
             write!(f, ", burst {}", self.capacity)?;
         }
         if self.slots != DEFAULT_SLOTS {

@@ -8,6 +8,7 @@ use crate::{Error, Limit};
 
 pub(crate) const SECOND: u64 = 1_000_000;
 pub(crate) const DAY: u64 = 86_400 * SECOND;
+const WEEK: u64 = 7 * DAY;
 
 const MIN_PERIOD: Duration = Duration::from_millis(1);
 const MAX_PERIOD: Duration = Duration::from_micros(366 * DAY);
@@ -21,7 +22,7 @@ struct Unit {
 
 #[rustfmt::skip]
 const UNITS: [Unit; 7] = [
-    Unit { micros: 7 * DAY, short: "week", word: "week", also: &["w", "wk"] },
+    Unit { micros: WEEK, short: "week", word: "week", also: &["w", "wk"] },
     Unit { micros: DAY, short: "day", word: "day", also: &["d"] },
     Unit { micros: 3600 * SECOND, short: "h", word: "hour", also: &["hr", "hrs"] },
     Unit { micros: 60 * SECOND, short: "min", word: "minute", also: &["m", "mins"] },
@@ -29,6 +30,50 @@ const UNITS: [Unit; 7] = [
     Unit { micros: 1000, short: "ms", word: "millisecond", also: &["msec"] },
     Unit { micros: 1, short: "us", word: "microsecond", also: &["µs"] },
 ];
+
+/// A period that a calendar can bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Season {
+    Day,
+    Week,
+    Month,
+    Year,
+}
+
+impl Season {
+    fn named(unit: &str) -> Option<Self> {
+        match (unit_micros(unit), unit.strip_suffix('s').unwrap_or(unit)) {
+            (Ok(DAY), _) => Some(Self::Day),
+            (Ok(WEEK), _) => Some(Self::Week),
+            (_, "month" | "mo") => Some(Self::Month),
+            (_, "year" | "yr") => Some(Self::Year),
+            _ => None,
+        }
+    }
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Day => "day",
+            Self::Week => "week",
+            Self::Month => "month",
+            Self::Year => "year",
+        }
+    }
+
+    /// The most days that it can have, which stands for its period.
+    fn period(self) -> u64 {
+        match self {
+            Self::Day => DAY,
+            Self::Week => WEEK,
+            Self::Month => 31 * DAY,
+            Self::Year => 366 * DAY,
+        }
+    }
+
+    pub fn has_fixed_days(self) -> bool {
+        matches!(self, Self::Day | Self::Week)
+    }
+}
 
 /// A count per period: up to 10<sup>12</sup>, per 1 ms to 366 days.
 ///
@@ -127,12 +172,24 @@ impl FromStr for Rate {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse_rate(&text.to_lowercase())
-            .map_err(|cause| Error::invalid(format!("invalid rate {text:?}: {cause}")))
+        match parse_in_seasons(text)? {
+            (_, Some(season)) if !season.has_fixed_days() => Err(Error::invalid(format!(
+                "invalid rate {text:?}: a {} has no fixed length; give it in days, or make a \
+                 calendar quota with Limit::calendar",
+                season.word()
+            ))),
+            (rate, _) => Ok(rate),
+        }
     }
 }
 
-fn parse_rate(text: &str) -> Result<Rate, String> {
+/// Reads a rate, and says if its period is written as one day, week, month or year.
+pub(crate) fn parse_in_seasons(text: &str) -> Result<(Rate, Option<Season>), Error> {
+    parse_rate(&text.to_lowercase())
+        .map_err(|cause| Error::invalid(format!("invalid rate {text:?}: {cause}")))
+}
+
+fn parse_rate(text: &str) -> Result<(Rate, Option<Season>), String> {
     let (count, period) = (text.split_once('/').or_else(|| text.split_once("per")))
         .ok_or("expected a count and a period, such as 100/min or 5/15min")?;
     let (count, noun) = split_number(count);
@@ -147,8 +204,11 @@ fn parse_rate(text: &str) -> Result<Rate, String> {
     }
     .ok_or("the count must be a whole number, such as 10000 or 10_000")?;
     let (amount, unit) = split_number(period);
-    let period = parse_micros(if amount.is_empty() { "1" } else { amount }, unit)?;
-    Rate::new(count, Duration::from_micros(period)).map_err(|error| error.to_string())
+    let amount = if amount.is_empty() { "1" } else { amount };
+    let season = Season::named(unit).filter(|_| amount == "1");
+    let period = season.map_or_else(|| parse_micros(amount, unit), |season| Ok(season.period()))?;
+    let rate = Rate::new(count, Duration::from_micros(period));
+    Ok((rate.map_err(|error| error.to_string())?, season))
 }
 
 /// Reads a duration such as `500ms`, `1.5s`, `15 minutes` or `0`, in any letter case.

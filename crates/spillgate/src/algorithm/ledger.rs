@@ -19,10 +19,9 @@ pub(crate) struct Ledger<E = Many> {
 /// When a hit that goes ahead at `time` stops counting.
 #[inline(always)]
 fn expiry(limit: &Limit, time: u64) -> u64 {
-    let period = limit.rate.period.max(1);
     match limit.algorithm {
-        Algorithm::FixedWindow => time - time % period + period,
-        _ => time + period,
+        Algorithm::FixedWindow => limit.end_of_window(time),
+        _ => time + limit.rate.period,
     }
 }
 
@@ -232,6 +231,14 @@ impl<E: Entries> Machine for Ledger<E> {
         (expiry, 0)
     }
 
+    fn pause(&mut self, limit: &Limit, at: u64, delay: u64) {
+        if self.wait_for(limit, at, 0) < delay {
+            *self = Self::default();
+            let lead = delay.saturating_sub(limit.rate.period);
+            self.charge(limit, at, lead, limit.capacity);
+        }
+    }
+
     fn refund_newest(&mut self, _: &Limit, at: u64, mut cost: u64) {
         while cost > 0 && self.entries.newest().expiry > at {
             cost -= self.take(self.entries.len() - 1, cost);
@@ -249,7 +256,7 @@ impl<E: Entries> Machine for Ledger<E> {
             let full_until =
                 at + self.wait_for(limit, at, (limit.capacity + cost).saturating_sub(1));
             index + 1 == self.entries.len()
-                && (is_alone || full_until + limit.rate.period >= expiry)
+                && (is_alone || self::expiry(limit, full_until) >= expiry)
         };
         if still_counts && (!only_last || keeps_order()) {
             self.take(index, cost);

@@ -166,6 +166,17 @@ impl Machine for Meter {
         receipt
     }
 
+    fn pause(&mut self, limit: &Limit, at: u64, delay: u64) {
+        *self = self.advanced(limit, at);
+        let until_then = drained(limit, at, at + delay).min(scaled(limit, MAX_USED / 2));
+        let but_one = if limit.is_leaky() {
+            0
+        } else {
+            limit.capacity - 1
+        };
+        self.level = self.level.max(until_then + scaled(limit, but_one));
+    }
+
     fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64) {
         *self = self.advanced(limit, at);
         let from_held = self.held.remove_newest(cost);
@@ -173,6 +184,9 @@ impl Machine for Meter {
     }
 
     fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
+        // What has drained since the last charge has let nobody in, so it takes nothing from a refund.
+        let is_plain = !only_last && self.held.units == 0 && receipt.time <= self.time;
+        let at = if is_plain { self.time } else { at };
         *self = self.advanced(limit, at);
         if receipt.time > at {
             return self.held.remove(cost, receipt.time);

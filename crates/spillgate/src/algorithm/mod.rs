@@ -16,9 +16,13 @@ use crate::decision::{DecisionList, NEVER};
 use crate::rate::DAY;
 use crate::{Decision, Limit, Receipt};
 
-// These three keep every time and count below 2^53, where Lua's numbers stop being exact.
+// These keep every time and count below 2^53, where Lua's numbers stop being exact.
+/// The year 2255.
+pub(crate) const LATEST: u64 = (1 << 53) - 1;
 /// The furthest ahead that a turn is booked: 100 years.
 pub(crate) const MAX_WAIT: u64 = 36_525 * DAY;
+/// The furthest ahead under a calendar quota, whose windows a shared store must be sent.
+pub(crate) const CALENDAR_WAIT: u64 = 366 * DAY;
 /// Waits are reported as this, about 142 years, when a debt would take longer to clear.
 const HORIZON: u64 = 1 << 52;
 /// Usage, with debt and bookings, stops here.
@@ -38,6 +42,10 @@ pub(crate) trait Machine: Default {
     /// Records `cost` units that go ahead `lead` after `at`. They count from now on. Returns the
     /// time and level for a [`Receipt`].
     fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128);
+
+    /// Makes the key wait at least `delay`, after which a bucket has room for just one unit. A
+    /// ledger must be a sliding log that is kept for nothing else. The capacity is not 0.
+    fn pause(&mut self, limit: &Limit, at: u64, delay: u64);
 
     /// Gives back up to `cost` of the newest usage.
     fn refund_newest(&mut self, limit: &Limit, at: u64, cost: u64);
@@ -92,6 +100,12 @@ pub(crate) enum Op {
     Refund(Option<Receipt>),
     /// Refund a booking whose waiter has left, unless that would let a newcomer jump the queue.
     Cancel(Receipt),
+    /// Refund a charge and make it anew, in one step: a concurrency slot lives on.
+    Renew(Receipt),
+    /// See [`Machine::pause`].
+    Pause {
+        delay: u64,
+    },
     /// Forget the key. The decision describes it as it was.
     Reset,
 }
@@ -129,6 +143,15 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
         }
         Op::Refund(_) | Op::Cancel(_) => {
             effect = give_back(state, op, ask, at);
+            0
+        }
+        Op::Renew(receipt) => {
+            state.refund(limit, at, ask.cost, receipt, false);
+            ask.cost
+        }
+        Op::Pause { delay } => {
+            state.pause(limit, at, delay);
+            effect = Effect::Written;
             0
         }
         Op::Reset => {

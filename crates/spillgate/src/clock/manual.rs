@@ -4,10 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::Timers;
+use crate::algorithm::LATEST;
 use crate::rate::micros;
-
-/// The year 2255. Stores keep times in 53 bits.
-const LATEST: u64 = (1 << 53) - 1;
 
 /// A clock that moves only when told to, for tests. Moving it wakes the waiters whose turn has
 /// come. Clones show the same time.

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::algorithm::{MAX_WAIT, Patience};
+use crate::algorithm::{CALENDAR_WAIT, MAX_WAIT, Patience};
 use crate::rate::micros;
 use crate::store::memory::{Item, Terms};
 use crate::{Limit, Limiter};
@@ -96,10 +96,13 @@ impl<'a, L> Request<'a, L> {
         match self.wait {
             Wait::Unstated => Patience::NONE,
             Wait::InQueueAtMost(turn) if limit.is_leaky() => Patience { room: 0, turn },
-            Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => Patience {
-                room: wait,
-                turn: wait,
-            },
+            Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => {
+                let wait = limit.calendar.map_or(wait, |_| wait.min(CALENDAR_WAIT));
+                Patience {
+                    room: wait,
+                    turn: wait,
+                }
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::algorithm::Op;
+use crate::algorithm::{CALENDAR_WAIT, Op};
 use crate::decision::DecisionList;
 use crate::store::memory::{self, Item};
 use crate::{Decisions, Error, MemoryStore};
@@ -32,8 +32,7 @@ impl<'a> Set<'a> {
             members: SmallVec::new(),
             places: SmallVec::new(),
         };
-        for (store, mut item) in requests {
-            item.patience = item.patience.within(deadline);
+        for (store, item) in requests {
             let same = |(other_store, other): &(&MemoryStore, Item)| {
                 other.digest == item.digest && other_store.is(store)
             };
@@ -47,6 +46,14 @@ impl<'a> Set<'a> {
                 None => set.members.push((store, item)),
             }
             set.places.push(place as u8);
+        }
+        let has_calendar = |(_, item): &(_, Item)| item.terms.limit.calendar.is_some();
+        let deadline = match set.members.iter().any(has_calendar) {
+            true => deadline.min(CALENDAR_WAIT),
+            false => deadline,
+        };
+        for (_, item) in &mut set.members {
+            item.patience = item.patience.within(deadline);
         }
         if set
             .members

@@ -48,7 +48,7 @@ pub(super) struct Tallies {
 }
 
 pub(super) fn shares_usage(a: &Limit, b: &Limit) -> bool {
-    a.algorithm() == b.algorithm() && a.rate().period() == b.rate().period()
+    a.kind() == b.kind()
 }
 
 impl Rule {

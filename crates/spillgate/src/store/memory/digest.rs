@@ -9,7 +9,7 @@ use crate::{Key, Limit};
 
 /// What tells one limit's state from another's. It is stored, so it must never change.
 pub(super) fn identity(name: &str, limit: &Limit) -> u64 {
-    rapidhash_v3(format!("{}/{}/{name}", limit.algorithm, limit.rate.period).as_bytes())
+    rapidhash_v3(format!("{}/{name}", limit.kind()).as_bytes())
 }
 
 /// Version 3 of rapidhash, whose output is fixed, with secrets drawn from one random seed.

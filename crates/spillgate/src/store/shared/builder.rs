@@ -34,7 +34,6 @@ pub struct StoreBuilder {
     on_store_error: OnStoreError,
     remember_rejections: bool,
     memory: MemoryStoreBuilder,
-    clock: Option<ManualClock>,
 }
 
 impl Default for StoreBuilder {
@@ -46,7 +45,6 @@ impl Default for StoreBuilder {
             on_store_error: OnStoreError::default(),
             remember_rejections: true,
             memory: MemoryStore::builder(),
-            clock: None,
         }
     }
 }
@@ -94,7 +92,6 @@ impl StoreBuilder {
     /// Decides on a manual clock, which is sent with each call, instead of the store's own.
     pub fn clock(mut self, clock: &ManualClock) -> Self {
         self.memory = self.memory.clock(clock);
-        self.clock = Some(clock.clone());
         self
     }
 
@@ -114,7 +111,12 @@ impl StoreBuilder {
         }
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| Error::invalid("a shared store must be opened inside a tokio runtime"))?;
-        let gatherer = Gatherer::new(self.backend(url)?, runtime, self.timeout, self.clock);
+        let gatherer = Gatherer::new(
+            self.backend(url)?,
+            runtime,
+            self.timeout,
+            local.clock().clone(),
+        );
         gatherer.make_first_contact().await?;
         let shared = SharedStore {
             gatherer,

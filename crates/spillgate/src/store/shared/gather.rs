@@ -13,11 +13,11 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time;
 
-use super::wire::{Answers, Call, DAMAGED, Job};
+use super::wire::{Answers, Call, DAMAGED, Job, Now};
 use super::{Backend, Failure, LANES, Member};
 use crate::algorithm::Op;
-use crate::rate::micros;
-use crate::{Decision, Error, ManualClock};
+use crate::clock::Clock;
+use crate::{Decision, Error};
 
 /// Requests in one call. A Redis server answers nobody else while it runs one.
 pub(super) const MAX_PER_CALL: usize = 256;
@@ -47,7 +47,9 @@ pub(super) struct Gatherer {
     backend: Box<dyn Backend>,
     pub runtime: Handle,
     timeout: Duration,
-    clock: Option<ManualClock>,
+    clock: Clock,
+    /// How far the store's clock is ahead of ours, wrapping.
+    store_ahead: AtomicU64,
     lanes: Box<[Mutex<Lane>]>,
     lanes_down: AtomicUsize,
     has_answered: AtomicBool,
@@ -61,13 +63,14 @@ impl Gatherer {
         backend: Box<dyn Backend>,
         runtime: Handle,
         timeout: Duration,
-        clock: Option<ManualClock>,
+        clock: Clock,
     ) -> Arc<Self> {
         Arc::new(Self {
             backend,
             runtime,
             timeout,
             clock,
+            store_ahead: AtomicU64::new(0),
             lanes: (0..LANES).map(|_| Mutex::default()).collect(),
             lanes_down: AtomicUsize::new(0),
             has_answered: AtomicBool::new(false),
@@ -240,7 +243,11 @@ impl Gatherer {
         load: &[Submission],
         timeout: Duration,
     ) -> Result<Vec<Option<Decision>>, Failure> {
-        let now = self.clock.as_ref().map(|clock| micros(clock.now()));
+        let own_time = self.clock.now();
+        let now = match self.clock {
+            Clock::Manual(_) => Now::Manual(own_time),
+            Clock::System(_) => Now::About(own_time.wrapping_add(self.store_ahead.load(Relaxed))),
+        };
         let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
         self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);
         let reply = within(timeout, self.backend.call(lane, &call))
@@ -250,7 +257,8 @@ impl Gatherer {
                     "no answer within {timeout:?}"
                 ))))
             })?;
-        let answers = plan.read(&reply).map_err(Failure::Unavailable)?;
+        let (store_time, answers) = plan.read(&reply).map_err(Failure::Unavailable)?;
+        (self.store_ahead).store(store_time.wrapping_sub(own_time), Relaxed);
         self.has_answered.store(true, Relaxed);
         Ok(answers)
     }

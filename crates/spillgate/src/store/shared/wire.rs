@@ -8,7 +8,8 @@
 //!          for each key:  u8 kind (0 meter, 1 ledger, 2 ledger that may be long)
 //!          for each ask:  u8 op, u8 algorithm, u16 slots, then u56 each: count, period, capacity,
 //!                         cost, patience for room, patience for a turn, least delay,
-//!                         receipt time, receipt whole, receipt fraction
+//!                         receipt time, receipt whole, receipt fraction;
+//!                         for a calendar, then u16 edges, and u56 each: where its windows meet
 //!          for each step: u16 key, u16 ask (both from 1), u16 times, u8 size of the set that starts
 //!                         here, or 0 within one
 //! reply    u56 time
@@ -28,8 +29,9 @@ use foldhash::{HashMap, HashMapExt};
 use smallvec::{SmallVec, smallvec};
 
 use super::{LANES, Members};
-use crate::algorithm::{self, Ask, Effect, MAX_USED, Meter, Op, all_or_nothing};
+use crate::algorithm::{self, Ask, CALENDAR_WAIT, Effect, MAX_USED, Meter, Op, all_or_nothing};
 use crate::decision::NEVER;
+use crate::rate::DAY;
 use crate::{Algorithm, Decision, Error, Limit, Receipt, Refill};
 
 pub(super) const DAMAGED: &str = "a key in the store holds a value that this version cannot read";
@@ -80,6 +82,14 @@ impl Job {
 /// A decision for each member of a job, or `None` where a damaged value prevented one.
 pub(super) type Answers = SmallVec<[Option<Decision>; 1]>;
 
+/// The time of a call.
+#[derive(Clone, Copy)]
+pub(super) enum Now {
+    Manual(u64),
+    /// The store reads its own clock, which should show about this.
+    About(u64),
+}
+
 /// One round trip.
 pub(in crate::store) struct Call {
     pub keys: Vec<StateKey>,
@@ -111,10 +121,7 @@ pub(super) struct Plan {
 }
 
 impl Call {
-    pub(super) fn of<'a>(
-        jobs: impl ExactSizeIterator<Item = &'a Job>,
-        now: Option<u64>,
-    ) -> (Self, Plan) {
+    pub(super) fn of<'a>(jobs: impl ExactSizeIterator<Item = &'a Job>, now: Now) -> (Self, Plan) {
         let mut plan = Plan {
             keys: Vec::with_capacity(jobs.len()),
             orders: Vec::new(),
@@ -191,9 +198,13 @@ impl Plan {
         }
     }
 
-    fn request(&self, now: Option<u64>) -> Vec<u8> {
+    fn request(&self, now: Now) -> Vec<u8> {
+        let (manual, now) = match now {
+            Now::Manual(now) => (now + 1, now),
+            Now::About(now) => (0, now),
+        };
         let mut out = Vec::with_capacity(16 + 8 * self.steps.len() + 74 * self.orders.len());
-        put_u56(&mut out, now.map_or(0, |now| now + 1));
+        put_u56(&mut out, manual);
         out.extend((self.orders.len() as u16).to_be_bytes());
         out.extend((self.steps.len() as u16).to_be_bytes());
         out.extend(self.keys.iter().map(|(limit, _)| match limit.algorithm {
@@ -203,6 +214,11 @@ impl Plan {
         }));
         for order in &self.orders {
             order.write_to(&mut out);
+            if let Some(calendar) = order.ask.limit.calendar {
+                let furthest = self.orders.iter().map(Order::furthest_turn).max();
+                let window_at = |time| calendar.window_at(time);
+                write_edges(&mut out, window_at, now, furthest.unwrap_or(0));
+            }
         }
         for step in &self.steps {
             for field in [step.key as u16 + 1, step.order as u16 + 1, step.times] {
@@ -213,24 +229,24 @@ impl Plan {
         out
     }
 
-    /// Returns the answer to each member of each job, in order.
-    pub fn read(&self, reply: &[u8]) -> Result<Vec<Option<Decision>>, Error> {
+    /// Returns the store's time, and the answer to each member of each job, in order.
+    pub fn read(&self, reply: &[u8]) -> Result<(u64, Vec<Option<Decision>>), Error> {
         let mut reply = Reader(reply);
-        let by_step = self.read_steps(&mut reply).filter(|_| reply.0.is_empty());
-        let by_step =
-            by_step.ok_or_else(|| Error::store("the store sent a reply that cannot be read"))?;
+        let now = reply.u56();
+        let by_step = now.and_then(|now| self.read_steps(now, &mut reply));
+        let (now, by_step) = (now.zip(by_step).filter(|_| reply.0.is_empty()))
+            .ok_or_else(|| Error::store("the store sent a reply that cannot be read"))?;
         let starts: Vec<usize> = (self.steps.iter())
             .scan(0, |start, step| {
                 Some(std::mem::replace(start, *start + usize::from(step.times)))
             })
             .collect();
         let answer = |(step, nth): &(usize, u16)| by_step[starts[*step] + usize::from(*nth)];
-        Ok(self.places.iter().map(answer).collect())
+        Ok((now, self.places.iter().map(answer).collect()))
     }
 
     /// An answer for each of the `times` of each step.
-    fn read_steps(&self, reply: &mut Reader<'_>) -> Option<Vec<Option<Decision>>> {
-        let now = reply.u56()?;
+    fn read_steps(&self, now: u64, reply: &mut Reader<'_>) -> Option<Vec<Option<Decision>>> {
         // `None` is damaged. Ledgers get a meter that is never used.
         let mut meters: Vec<Option<Meter>> = self
             .keys
@@ -289,6 +305,21 @@ fn replay(meter: &mut Option<Meter>, op: Op, ask: &Ask, now: u64) -> Decision {
 }
 
 impl Order {
+    /// How far ahead it can put the set that it is in.
+    fn furthest_turn(&self) -> u64 {
+        let Ask {
+            limit, patience, ..
+        } = self.ask;
+        let in_queue = if limit.is_leaky() {
+            let to_drain = u128::from(limit.capacity) * u128::from(limit.rate.period)
+                / u128::from(limit.rate.count.max(1));
+            patience.turn.min(patience.room + to_drain as u64)
+        } else {
+            patience.room
+        };
+        in_queue.max(self.min_delay).min(CALENDAR_WAIT)
+    }
+
     fn write_to(&self, out: &mut Vec<u8>) {
         let Ask {
             limit,
@@ -304,8 +335,15 @@ impl Order {
             Op::Refund(Some(receipt)) => (5, receipt),
             Op::Cancel(receipt) => (6, receipt),
             Op::Reset => (7, none),
+            Op::Renew(receipt) => (8, receipt),
+            Op::Pause { .. } => (9, none),
+        };
+        let least_delay = match self.op {
+            Op::Pause { delay } => delay,
+            _ => self.min_delay,
         };
         let algorithm = match (limit.algorithm, limit.refill) {
+            _ if limit.calendar.is_some() => 0,
             (Algorithm::FixedWindow, _) => 1,
             (Algorithm::SlidingLog, _) => 2,
             (Algorithm::SlidingCounter, _) => 3,
@@ -323,7 +361,7 @@ impl Order {
             cost.min(MAX_USED),
             patience.room,
             patience.turn,
-            self.min_delay,
+            least_delay,
             receipt.time,
             (receipt.level / period).min(LARGEST.into()) as u64,
             (receipt.level % period) as u64,
@@ -331,6 +369,20 @@ impl Order {
             put_u56(out, field);
         }
     }
+}
+
+/// The store knows no time zones, so it is told where the windows meet, from the start of this one
+/// to half a day past the furthest turn. Should its clock be further off, it counts on in periods.
+fn write_edges(out: &mut Vec<u8>, window_at: impl Fn(u64) -> (u64, u64), now: u64, lead: u64) {
+    let (start, end) = window_at(now);
+    let mut edges: SmallVec<[u64; 4]> = smallvec![start, end];
+    let mut last = end;
+    while last <= now + lead + DAY / 2 {
+        last = window_at(last).1;
+        edges.push(last);
+    }
+    out.extend((edges.len() as u16).to_be_bytes());
+    edges.into_iter().for_each(|edge| put_u56(out, edge));
 }
 
 fn put_u56(out: &mut Vec<u8>, value: u64) {

@@ -105,6 +105,8 @@ impl Encoder {
             slots,
             algorithm,
             refill,
+            calendar: _,
+            is_concurrency: _,
         } = *limit;
         let (algorithm, refill) = (place(&ALGORITHMS, algorithm), place(&REFILLS, refill));
         for number in [algorithm, count, period, capacity, slots.into(), refill] {
@@ -227,6 +229,8 @@ impl Decoder<'_> {
             capacity: self.number()?,
             slots: self.number()?.try_into().ok()?,
             refill: *REFILLS.get(usize::from(self.byte()?))?,
+            calendar: None,
+            is_concurrency: false,
         })
     }
 

@@ -100,6 +100,20 @@ local function take(list, index, cost)
   return math.max(count, 0)
 end
 
+-- When a hit that goes ahead at `time` stops counting.
+local function expiry_of(ask, time)
+  local period, algorithm = ask.period, ask.algorithm
+  if algorithm > FIXED_WINDOW then return time + period end
+  local origin = 0
+  if algorithm == CALENDAR then
+    for _, edge in ipairs(ask.edges) do
+      if time < edge then return edge end
+      origin = edge
+    end
+  end
+  return time - (time - origin) % period + period
+end
+
 local function share_entry(ask, earlier, later)
   if ask.algorithm ~= SLIDING_COUNTER then return earlier == later end
   local _, into_slot = muldiv(later % ask.period, ask.slots, 0, ask.period)
@@ -206,10 +220,9 @@ function ledger.wait_for(key, _, at, units)
 end
 
 function ledger.charge(key, ask, at, lead, cost)
-  local list, expiry = ledgers[key], at + lead + ask.period
-  if ask.algorithm == FIXED_WINDOW then expiry = expiry - expiry % ask.period end
+  local list, expiry = ledgers[key], expiry_of(ask, at + lead)
   time_of[key] = at
-  if not list or list[list.last] <= at then
+  if not list or list.first > list.last or list[list.last] <= at then
     ledgers[key] = new_list(key, '', layout_for(ask.period, ask.capacity, 1, 1), 1, 1, 0, expiry, cost, cost)
     return expiry
   end
@@ -239,6 +252,13 @@ function ledger.charge(key, ask, at, lead, cost)
   return expiry
 end
 
+function ledger.pause(key, ask, at)
+  if ledger.wait_for(key, ask, at, 0) < ask.min_delay then
+    ledger.clear(key)
+    ledger.charge(key, ask, at, math.max(ask.min_delay - ask.period, 0), ask.capacity)
+  end
+end
+
 function ledger.refund_newest(key, ask, at)
   local list, cost = ledgers[key], ask.cost
   while list and cost > 0 and list.first <= list.last and list[list.last] > at do
@@ -255,7 +275,7 @@ function ledger.refund(key, ask, at, only_last)
     if index < list.last then return end
     local is_alone = list[-index] - total_before(list, index) <= ask.cost
     local full_until = at + ledger.wait_for(key, ask, at, ask.capacity + ask.cost - 1)
-    if not is_alone and full_until + ask.period < list[index] then return end
+    if not is_alone and expiry_of(ask, full_until) < list[index] then return end
   end
   take(list, index, ask.cost)
 end

@@ -138,6 +138,16 @@ function meter.charge(key, ask, at, lead, cost)
   whole_of[key] = whole + cost
 end
 
+function meter.pause(key, ask, at)
+  local whole, fraction = advance(key, ask, at)
+  local least, least_fraction = drained(ask, at, at + ask.min_delay)
+  if least >= MAX_USED / 2 then least, least_fraction = MAX_USED / 2, 0 end
+  if ask.algorithm ~= LEAKY_BUCKET then least = least + ask.capacity - 1 end
+  if whole < least or whole == least and fraction < least_fraction then
+    whole_of[key], fraction_of[key] = least, least_fraction
+  end
+end
+
 function meter.refund_newest(key, ask, at)
   local whole, fraction, held = advance(key, ask, at)
   local from_held = held and math.min(ask.cost, held.units) or 0
@@ -146,6 +156,7 @@ function meter.refund_newest(key, ask, at)
 end
 
 function meter.refund(key, ask, at, only_last)
+  if not only_last and not held_of[key] and ask.receipt_time <= time_of[key] then at = time_of[key] end
   local whole, fraction, held = advance(key, ask, at)
   if ask.receipt_time > at then
     if held and held.later > 0 and ask.receipt_time == held.later_release then

@@ -9,8 +9,8 @@ local call, pack, read = redis.call, struct.pack, struct.unpack
 local byte, sub = string.byte, string.sub
 local KEYS = KEYS
 
-local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET = 1, 2, 3, 4, 6, 7
-local FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 1, 3, 4, 5, 6
+local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE = 1, 2, 3, 4, 6, 7, 8, 9
+local CALENDAR, FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 0, 1, 3, 4, 5, 6
 local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
 
 -- floor((a * b + c) / d) and the remainder, for b, c and d below 2^45. A quotient above 2^53 is
@@ -91,6 +91,12 @@ for i = 1, ask_count do
     at_once = op == CHECK and room == 0 and min_delay == 0 and cost > 0
       and (algorithm ~= LEAKY_BUCKET or (capacity - cost) * period / count * 1.000001 <= turn),
   }
+  if algorithm == CALENDAR then
+    local edges, edge_count = {}
+    edge_count, position = read('>H', request, position)
+    for edge = 1, edge_count do edges[edge], position = read('>I7', request, position) end
+    asks[i].edges = edges
+  end
 end
 
 -- The time, then each key's part, then the reports.

@@ -123,6 +123,13 @@ while step_count > 0 do
     changed_by[key] = ask
   elseif time_of[key] and ask.op == CHARGE then
     report(key, ask, 0, 0, charge(key, ask, 0))
+  elseif time_of[key] and ask.op == RENEW then
+    ask.machine.refund(key, ask, time_for(key), false)
+    report(key, ask, 0, 0, charge(key, ask, 0))
+  elseif time_of[key] and ask.op == PAUSE then
+    ask.machine.pause(key, ask, time_for(key))
+    changed_by[key] = ask
+    report(key, ask, 0, 0)
   elseif time_of[key] then
     give_back(key, ask)
     report(key, ask, 0, 0)

@@ -105,8 +105,12 @@ impl Renewal {
             lease.left += units;
             lease.receipt = receipt;
             if is_periodic(limit) {
-                // The key is as good as new at the end of some period, not always of this one.
-                let rest_of_period = answer.reset_after.saturating_sub(1) % limit.rate.period + 1;
+                let rest_of_period = match limit.calendar {
+                    // The charge was admitted, so it is among the first to expire.
+                    Some(_) => answer.next_unit_after,
+                    // The key is as good as new at the end of some period, not always of this one.
+                    None => answer.reset_after.saturating_sub(1) % limit.rate.period + 1,
+                };
                 lease.life = lease.life.min(rest_of_period);
             }
         }

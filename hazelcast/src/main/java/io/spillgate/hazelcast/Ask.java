@@ -1,6 +1,7 @@
 package io.spillgate.hazelcast;
 
 import java.nio.ByteBuffer;
+import java.util.Arrays;
 
 /** What a request wants of one limit. Times are microseconds. */
 record Ask(
@@ -15,7 +16,8 @@ record Ask(
     long patienceForTurn,
     long leastDelay,
     long receiptTime,
-    Level receiptLevel) {
+    Level receiptLevel,
+    long[] edges) {
 
   /** In the order of their numbers on the wire, from 1. */
   enum Op {
@@ -25,11 +27,14 @@ record Ask(
     REFUND_NEWEST,
     REFUND,
     CANCEL,
-    RESET
+    RESET,
+    RENEW,
+    PAUSE
   }
 
-  /** In the order of their numbers on the wire, from 1. */
+  /** In the order of their numbers on the wire, from 0. */
   enum Algorithm {
+    CALENDAR,
     FIXED_WINDOW,
     SLIDING_LOG,
     SLIDING_COUNTER,
@@ -42,9 +47,11 @@ record Ask(
   private static final Algorithm[] ALGORITHMS = Algorithm.values();
 
   static Ask read(ByteBuffer in) {
+    Op op = OPS[in.get() - 1];
+    Algorithm algorithm = ALGORITHMS[in.get()];
     return new Ask(
-        OPS[in.get() - 1],
-        ALGORITHMS[in.get() - 1],
+        op,
+        algorithm,
         in.getChar(),
         // Usage from before a limit was lowered to 0 must still expire some day.
         Math.max(U56.get(in), 1),
@@ -55,7 +62,29 @@ record Ask(
         U56.get(in),
         U56.get(in),
         U56.get(in),
-        new Level(U56.get(in), U56.get(in)));
+        new Level(U56.get(in), U56.get(in)),
+        readEdges(in, algorithm == Algorithm.CALENDAR ? in.getChar() : 0));
+  }
+
+  private static long[] readEdges(ByteBuffer in, int count) {
+    long[] edges = new long[count];
+    Arrays.setAll(edges, index -> U56.get(in));
+    return edges;
+  }
+
+  /** When a hit that goes ahead at {@code time} stops counting in a ledger. */
+  long expiry(long time) {
+    if (algorithm != Algorithm.FIXED_WINDOW && algorithm != Algorithm.CALENDAR) {
+      return time + period;
+    }
+    long origin = 0;
+    for (long edge : edges) {
+      if (time < edge) {
+        return edge;
+      }
+      origin = edge;
+    }
+    return time - (time - origin) % period + period;
   }
 
   boolean isLeaky() {

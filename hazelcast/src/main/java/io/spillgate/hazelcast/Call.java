@@ -126,6 +126,11 @@ final class Call {
     switch (step.ask.op()) {
       case CHECK, PEEK -> decide(first, end);
       case CHARGE -> report(step, Verdict.NONE, machine.charge(step.ask, 0) ? 1 : 0);
+      case RENEW -> report(step, Verdict.NONE, machine.renew(step.ask) ? 1 : 0);
+      case PAUSE -> {
+        machine.pause(step.ask);
+        report(step, Verdict.NONE, 0);
+      }
       case RESET -> {
         report(step, Verdict.NONE, 0);
         machine.reset(step.ask);

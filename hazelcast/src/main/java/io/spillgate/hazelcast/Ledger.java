@@ -54,10 +54,7 @@ final class Ledger extends Machine {
   void add(Ask ask, long at, long lead, long cost) {
     entries.dropBefore(firstLive(at));
     time = at;
-    long expiry = at + lead + ask.period();
-    if (ask.algorithm() == Ask.Algorithm.FIXED_WINDOW) {
-      expiry -= expiry % ask.period();
-    }
+    long expiry = ask.expiry(at + lead);
     long index = firstExpiringFrom(expiry);
     if (index == entries.end() || !shareEntry(ask, expiry, entries.expiry(index))) {
       if (index > entries.first() && shareEntry(ask, entries.expiry(index - 1), expiry)) {
@@ -68,6 +65,14 @@ final class Ledger extends Machine {
     }
     entries.add(index, cost);
     receipt = expiry;
+  }
+
+  @Override
+  void pauseAt(Ask ask, long at) {
+    if (waitFor(ask, at, 0) < ask.leastDelay()) {
+      clear();
+      add(ask, at, Math.max(ask.leastDelay() - ask.period(), 0), ask.capacity());
+    }
   }
 
   @Override
@@ -94,7 +99,7 @@ final class Ledger extends Machine {
     long fullUntil = at + waitFor(ask, at, Math.max(ask.capacity() + ask.cost() - 1, 0));
     boolean isAlone = entries.countFrom(index) <= ask.cost();
     return index + 1 == entries.end()
-        && (isAlone || fullUntil + ask.period() >= entries.expiry(index));
+        && (isAlone || ask.expiry(fullUntil) >= entries.expiry(index));
   }
 
   private long firstLive(long at) {

@@ -41,6 +41,9 @@ abstract sealed class Machine permits Meter, Ledger {
   /** Records {@code cost} units that go ahead {@code lead} after {@code at}. */
   abstract void add(Ask ask, long at, long lead, long cost);
 
+  /** Makes the key wait at least the ask's least delay. */
+  abstract void pauseAt(Ask ask, long at);
+
   abstract void refundNewest(Ask ask, long at);
 
   /** With {@code onlyLast}, does nothing if a newcomer could then jump the queue. */
@@ -100,6 +103,16 @@ abstract sealed class Machine permits Meter, Ledger {
     if (used(ask, at()) == 0) {
       reset(ask);
     }
+  }
+
+  final boolean renew(Ask ask) {
+    refund(ask, at(), false);
+    return charge(ask, 0);
+  }
+
+  final void pause(Ask ask) {
+    pauseAt(ask, at());
+    changedBy = ask;
   }
 
   final void reset(Ask ask) {

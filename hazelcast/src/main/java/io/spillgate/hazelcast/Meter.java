@@ -111,6 +111,14 @@ final class Meter extends Machine {
   }
 
   @Override
+  void pauseAt(Ask ask, long at) {
+    advance(ask, at);
+    Level untilThen = drained(ask, at, at + ask.leastDelay()).min(Level.of(MAX_USED / 2));
+    Level least = untilThen.plus(ask.isLeaky() ? 0 : ask.capacity() - 1);
+    level = level.isBelow(least) ? least : level;
+  }
+
+  @Override
   void refundNewest(Ask ask, long at) {
     advance(ask, at);
     long fromHeld = removeNewestHeld(ask.cost());
@@ -118,7 +126,8 @@ final class Meter extends Machine {
   }
 
   @Override
-  void refund(Ask ask, long at, boolean onlyLast) {
+  void refund(Ask ask, long now, boolean onlyLast) {
+    long at = !onlyLast && held == 0 && ask.receiptTime() <= time ? time : now;
     advance(ask, at);
     if (ask.receiptTime() > at) {
       if (later > 0 && ask.receiptTime() == laterRelease) {
