@@ -122,7 +122,7 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    #[cfg(feature = "_shared")]
+    /// It names no charge.
     pub(crate) const NONE: Self = Self::new(0, 0, 0);
 
     #[inline(always)]

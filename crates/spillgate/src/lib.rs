@@ -19,6 +19,9 @@
 //! | Pace your own calls instead of rejecting them | [`Limiter::wait`] |
 //! | Give a request a cost or a deadline | [`Request`] |
 //! | Apply several limits, all or nothing | [`Limiter::check_all`] |
+//! | Charge an estimate, or count only failures | [`Reservation`] |
+//! | Block a key that goes over its limit | [`Limiter::with_ban`] |
+//! | Limit requests in flight | [`Concurrency`] |
 //! | Have a limit that differs by key | [`Limiter::with_limit`] |
 //! | Cap memory, or share the cap between limiters | [`MemoryStore`] |
 //! | Keep usage across restarts | [`StateFile`] |
@@ -59,7 +62,7 @@ pub use decision::{Decision, Decisions, Receipt};
 pub use error::Error;
 pub use key::{Key, KeySink, Parts};
 pub use limit::{Algorithm, Limit, Refill};
-pub use limiter::{AsyncLimiter, Limiter, Request};
+pub use limiter::{AsyncLimiter, Concurrency, Limiter, Request, Reservation, Slot};
 pub use rate::{Rate, parse_duration};
 pub use store::Store;
 pub use store::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};

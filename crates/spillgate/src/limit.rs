@@ -132,8 +132,17 @@ pub struct Limit {
     pub(crate) refill: Refill,
     /// Bounds a fixed window, in place of the multiples of its period.
     pub(crate) calendar: Option<Calendar>,
-    /// A sliding log whose hits are requests in flight, and whose period is their timeout.
-    pub(crate) is_concurrency: bool,
+    pub(crate) role: Role,
+}
+
+/// What a limit's units stand for. The state machines do not care.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Rate,
+    /// Requests in flight.
+    Concurrency,
+    /// Nothing: the state is there or not, as a ban or a ticket is.
+    Marker,
 }
 
 #[cfg(not(feature = "calendar"))]
@@ -219,7 +228,7 @@ impl Limit {
             algorithm,
             refill: Refill::Continuous,
             calendar: None,
-            is_concurrency: false,
+            role: Role::Rate,
         }
     }
 
@@ -358,7 +367,7 @@ impl Limit {
         {
             return format!("calendar/{} {zone}", season.word());
         }
-        match self.is_concurrency {
+        match self.is_concurrency() {
             true => format!("concurrency/{}", self.rate.period),
             false => format!("{}/{}", self.algorithm, self.rate.period),
         }
@@ -388,7 +397,7 @@ impl fmt::Display for Limit {
             let (season, zone) = (calendar.season().word(), calendar.zone_name());
             return write!(f, "{count} per {season} (fixed-window, in {zone})");
         }
-        if self.is_concurrency {
+        if self.is_concurrency() {
             return write!(f, "{count} at a time");
         }
         write!(f, "{} ({}", self.rate.in_words(), self.algorithm)?;

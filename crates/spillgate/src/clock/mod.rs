@@ -57,12 +57,27 @@ impl Clock {
 
     /// Runs `chore` after `delay` microseconds, where it cannot make a sleeper late.
     pub fn schedule(&self, delay: u64, chore: Waker) {
-        let timers = match self {
-            Self::System(_) => system::chore_timers(),
-            Self::Manual(clock) => clock.timers(),
-        };
+        let timers = self.chore_timers();
         if !timers.arm(timers.id_after(delay), &chore) {
             chore.wake();
+        }
+    }
+
+    /// As [`schedule`](Self::schedule), unless the result is dropped first. `None` if it has run.
+    pub fn remind(&self, delay: u64, chore: Waker) -> Option<Sleep> {
+        let timers = self.chore_timers().clone();
+        let id = timers.id_after(delay);
+        if timers.arm(id, &chore) {
+            return Some(Sleep { timers, id });
+        }
+        chore.wake();
+        None
+    }
+
+    fn chore_timers(&self) -> &Arc<Timers> {
+        match self {
+            Self::System(_) => system::chore_timers(),
+            Self::Manual(clock) => clock.timers(),
         }
     }
 }
@@ -98,8 +113,11 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
             self.0.unpark();
         }
     }
-    let waker = Arc::new(Unpark(thread::current())).into();
     let mut future = pin!(future);
+    if let Poll::Ready(output) = (future.as_mut()).poll(&mut Context::from_waker(Waker::noop())) {
+        return output;
+    }
+    let waker = Arc::new(Unpark(thread::current())).into();
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,

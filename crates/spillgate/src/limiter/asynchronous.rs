@@ -1,9 +1,13 @@
 use std::slice;
+use std::sync::Arc;
 
+use super::admission::{Manner, admit};
+use super::blocks::Blocks;
 use super::in_process::check_batch;
 use super::set::Set;
 use super::wait::until_turn;
 use crate::algorithm::Op;
+use crate::clock::Clock;
 use crate::store::memory::Item;
 #[cfg(feature = "_shared")]
 use crate::store::shared::{Leases, Member, SharedStore};
@@ -31,12 +35,16 @@ pub struct AsyncLimiter {
     local: Limiter,
     /// Set if it is leased, and on a shared store.
     #[cfg(feature = "_shared")]
-    leases: Option<std::sync::Arc<Leases>>,
+    leases: Option<Arc<Leases>>,
+    pub(super) blocks: Option<Arc<Blocks>>,
 }
 
 impl From<Limiter> for AsyncLimiter {
     fn from(local: Limiter) -> Self {
-        Self::on(local.store().clone().into(), local)
+        match local.with_blocks() {
+            Some(limiter) => limiter.clone(),
+            None => Self::on(local.store().clone().into(), local),
+        }
     }
 }
 
@@ -47,7 +55,36 @@ impl AsyncLimiter {
             local,
             #[cfg(feature = "_shared")]
             leases: None,
+            blocks: None,
         }
+    }
+
+    /// The same limiter, which asks its store every time.
+    pub(super) fn unleased(&self) -> Self {
+        Self {
+            #[cfg(feature = "_shared")]
+            leases: None,
+            ..self.clone()
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_leased(&self) -> bool {
+        #[cfg(feature = "_shared")]
+        if self.leases.is_some() {
+            return true;
+        }
+        false
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        self.local.store().clock()
+    }
+
+    /// The same limit, on the memory that stands in for its store during an outage.
+    #[cfg(feature = "policy")]
+    pub(crate) fn stand_in(&self) -> Self {
+        self.local.clone().into()
     }
 
     /// The same limiter, made for a store that is far away: a busy key takes quota from the store
@@ -69,9 +106,15 @@ impl AsyncLimiter {
     ///
     /// # Errors
     /// For a leaky bucket, whose even spacing cannot be leased. One that is set later, by
-    /// [`set_limit`](Self::set_limit) or [`with_limit`](Self::with_limit), stays exact.
+    /// [`set_limit`](Self::set_limit) or [`with_limit`](Self::with_limit), stays exact. Also for a
+    /// limiter with bans or pauses, which must ask the store every time.
     pub fn leased(self) -> Result<Self, Error> {
         self.limit().ensure_leasable()?;
+        if self.blocks.is_some() {
+            return Err(Error::invalid(
+                "a limiter with bans or pauses cannot be leased: it must ask the store every time",
+            ));
+        }
         Ok(Self {
             #[cfg(feature = "_shared")]
             leases: (self.store.shared.as_ref()).map(|shared| shared.leases().clone()),
@@ -158,7 +201,10 @@ impl AsyncLimiter {
 
     /// See [`Limiter::reset`].
     pub async fn reset(&self, key: impl Key) -> Result<bool, Error> {
-        Ok(self.request(key).apply(Op::Reset).await?.reset_after > 0)
+        let request = self.request(key);
+        // The usage first: a request that came in between would otherwise start another ban.
+        let had_usage = request.apply(Op::Reset).await?.reset_after > 0;
+        Ok(request.unblock().await? || had_usage)
     }
 
     /// See [`Limiter::wait`].
@@ -168,23 +214,29 @@ impl AsyncLimiter {
 
     /// See [`Limiter::check_all`]. If one request is on a shared store, all must be on that store.
     pub async fn check_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(Op::Check, requests, false).await
+        Self::decide_all(requests, Manner::of(Op::Check)).await
     }
 
     /// See [`Limiter::peek_all`].
     pub async fn peek_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(Op::Peek, requests, false).await
+        Self::decide_all(requests, Manner::of(Op::Peek)).await
     }
 
     /// See [`Limiter::wait_all`].
     pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        let decisions = Self::decide_all(Op::Check, requests, true).await?;
+        if has_blocks(requests) {
+            return Ok(Box::pin(admit(requests, Manner::WAIT)).await?.decisions);
+        }
+        let decisions = Self::decide_as_given(requests, Manner::WAIT).await?;
         hold(requests, decisions.each()).await;
         Ok(decisions)
     }
 
     /// See [`Limiter::check_batch`].
     pub async fn check_batch(requests: &[Request<'_, Self>]) -> Result<Vec<Decision>, Error> {
+        if has_blocks(requests) {
+            return Box::pin(check_one_by_one(requests)).await;
+        }
         #[cfg(feature = "_shared")]
         if let Some(shared) = shared_store_of(requests)? {
             let members: Vec<_> = requests.iter().map(Request::member).collect();
@@ -199,17 +251,30 @@ impl AsyncLimiter {
         }))
     }
 
-    async fn decide_all(
-        op: Op,
+    #[inline]
+    pub(super) async fn decide_all(
         requests: &[Request<'_, Self>],
-        wait: bool,
+        manner: Manner,
     ) -> Result<Decisions, Error> {
+        if has_blocks(requests) {
+            return Ok(Box::pin(admit(requests, manner)).await?.decisions);
+        }
+        Self::decide_as_given(requests, manner).await
+    }
+
+    /// Books but does not wait, and knows nothing of blocks.
+    pub(super) async fn decide_as_given(
+        requests: &[Request<'_, Self>],
+        manner: Manner,
+    ) -> Result<Decisions, Error> {
+        let (op, wait) = (manner.op, manner.waits);
         let each = requests
             .iter()
             .map(|request| if wait { request.waiting() } else { *request }.filed());
         #[cfg(feature = "_shared")]
         if let Some(shared) = shared_store_of(requests)? {
-            if let ([request], Op::Check) = (requests, op)
+            let may_lease = !manner.needs_receipts;
+            if let ([request], Op::Check, true) = (requests, op, may_lease)
                 && let Some(decision) =
                     if wait { request.waiting() } else { *request }.check_lease()
             {
@@ -222,7 +287,7 @@ impl AsyncLimiter {
                     item,
                 });
                 let members: smallvec::SmallVec<[_; 2]> = members.collect();
-                if requests.iter().any(Request::is_leased) {
+                if may_lease && requests.iter().any(Request::is_leased) {
                     let leased = set.members().map(|(first, _)| requests[first].is_leased());
                     let leased: smallvec::SmallVec<[_; 8]> = leased.collect();
                     let decisions = shared.decide_leased(op, &members, |index| leased[index]);
@@ -234,6 +299,20 @@ impl AsyncLimiter {
         }
         Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
     }
+}
+
+#[inline]
+fn has_blocks(requests: &[Request<'_, AsyncLimiter>]) -> bool {
+    requests.iter().any(|it| it.limiter.blocks.is_some())
+}
+
+/// A ban that one request starts must meet the next.
+async fn check_one_by_one(requests: &[Request<'_, AsyncLimiter>]) -> Result<Vec<Decision>, Error> {
+    let mut decisions = Vec::with_capacity(requests.len());
+    for request in requests {
+        decisions.push(request.check().await?);
+    }
+    Ok(decisions)
 }
 
 #[cfg(feature = "_shared")]
@@ -272,26 +351,27 @@ impl<'a> Request<'a, AsyncLimiter> {
     /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
     /// still counts, and returns what then remains.
     pub async fn refund(self, receipt: Receipt) -> Result<u64, Error> {
-        let refund = receipt.refund(&self.limiter.limit());
-        Ok(self
-            .cost(self.cost.min(receipt.cost))
-            .apply(refund)
-            .await?
-            .remaining)
+        let (request, op) = self.refunding(receipt, &self.limiter.limit());
+        Ok(request.apply(op).await?.remaining)
     }
 
     /// Books the request's turn and waits for it. Dropping the future gives the booking back where
     /// that keeps the order.
     pub async fn wait(self) -> Result<Decision, Error> {
-        let decision = self.waiting().apply(Op::Check).await?;
+        if self.limiter.blocks.is_some() {
+            return Box::pin(self.admit(Manner::WAIT)).await;
+        }
+        let decision = self.waiting().apply_alone(Op::Check).await?;
         hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
         Ok(decision)
     }
 
-    /// [`check`](Self::check) with no future to build, or `None` if the store is not in memory.
+    /// [`check`](Self::check) with no future to build, or `None` if it takes more than that.
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
-        (self.limiter.store.is_memory()).then(|| self.of(&self.limiter.local).check())
+        let limiter = self.limiter;
+        (limiter.store.is_memory() && limiter.blocks.is_none())
+            .then(|| self.of(&limiter.local).check_at(Clock::now))
     }
 
     #[inline(always)]
@@ -307,7 +387,7 @@ impl<'a> Request<'a, AsyncLimiter> {
 
     #[cfg(feature = "_shared")]
     fn is_leased(&self) -> bool {
-        self.limiter.leases.is_some()
+        self.limiter.is_leased()
     }
 
     /// The check, if a lease can decide it.
@@ -328,7 +408,20 @@ impl<'a> Request<'a, AsyncLimiter> {
         }
     }
 
+    #[inline]
     pub(crate) async fn apply(self, op: Op) -> Result<Decision, Error> {
+        if self.limiter.blocks.is_some() && matches!(op, Op::Check | Op::Peek) {
+            return Box::pin(self.admit(Manner::of(op))).await;
+        }
+        self.apply_alone(op).await
+    }
+
+    async fn admit(self, manner: Manner) -> Result<Decision, Error> {
+        Ok(admit(slice::from_ref(&self), manner).await?.decisions.0[0])
+    }
+
+    /// One operation on the limit's own state, with no regard to blocks.
+    pub(crate) async fn apply_alone(self, op: Op) -> Result<Decision, Error> {
         // Boxed, so that a call on the memory store does not carry a large future.
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {
@@ -348,19 +441,30 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(store.apply(op, &item))
     }
 
-    fn cancel(self, receipt: Receipt) {
+    /// Refunds or cancels the charge that `receipt` names, without waiting for the store.
+    #[cfg_attr(not(feature = "_shared"), allow(unused_variables))]
+    pub(super) fn give_back(self, op: Op, receipt: Receipt) {
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {
-            return shared.cancel(self.member(), receipt);
+            return shared.give_back(self.member(), op, receipt.degraded);
         }
         let (store, item) = self.filed();
-        let _ = store.apply(Op::Cancel(receipt), &item);
+        let _ = store.apply(op, &item);
+    }
+
+    /// Makes the next request on this limit and key ask a shared store.
+    pub(super) fn forget_rejection(&self) {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.limiter.store.shared {
+            shared.forget_rejection(&self.member());
+        }
     }
 }
 
-async fn hold(requests: &[Request<'_, AsyncLimiter>], decisions: &[Decision]) {
+pub(super) async fn hold(requests: &[Request<'_, AsyncLimiter>], decisions: &[Decision]) {
     if let Some(first) = requests.first() {
-        let cancel = |index: usize, receipt| requests[index].cancel(receipt);
-        until_turn(first.limiter.local.store().clock(), decisions, cancel).await;
+        let cancel =
+            |index: usize, receipt| requests[index].give_back(Op::Cancel(receipt), receipt);
+        until_turn(first.limiter.clock(), decisions, cancel).await;
     }
 }

@@ -2,15 +2,19 @@ use std::fmt;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
 
+use super::admission::Manner;
 use super::set::Set;
 use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::clock::{Clock, block_on};
 use crate::store::memory::{Item, Terms};
-use crate::{Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt, Request};
+use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt, Request};
+
+const INFALLIBLE: &str = "one request in memory cannot fail";
 
 /// Enforces one limit for each key, in this process. Its calls are synchronous and cannot fail.
 /// Clones share their usage and their limit.
@@ -35,6 +39,9 @@ struct Inner {
     has_changed: AtomicBool,
     terms: AtomicCell<Terms>,
     name: Arc<str>,
+    /// The same limiter, if it has bans or pauses. Those are written once, for the async calls,
+    /// which in memory never wait for anything but a turn.
+    with_blocks: Option<AsyncLimiter>,
 }
 
 impl Limiter {
@@ -52,6 +59,20 @@ impl Limiter {
     }
 
     pub(crate) fn on(store: MemoryStore, name: Arc<str>, limit: Limit) -> Self {
+        Self::assemble(store, name, limit, None)
+    }
+
+    fn blocked_by(&self, with_blocks: AsyncLimiter) -> Self {
+        let (store, name) = (self.store().clone(), self.0.name.clone());
+        Self::assemble(store, name, with_blocks.limit(), Some(with_blocks))
+    }
+
+    fn assemble(
+        store: MemoryStore,
+        name: Arc<str>,
+        limit: Limit,
+        with_blocks: Option<AsyncLimiter>,
+    ) -> Self {
         let first_terms = store.terms(&name, limit);
         let (terms, has_changed) = (AtomicCell::new(first_terms), AtomicBool::new(false));
         Self(Arc::new(Inner {
@@ -60,6 +81,7 @@ impl Limiter {
             has_changed,
             terms,
             name,
+            with_blocks,
         }))
     }
 
@@ -85,13 +107,62 @@ impl Limiter {
     pub fn set_limit(&self, limit: Limit) {
         self.0.terms.store(self.store().terms(self.name(), limit));
         self.0.has_changed.store(true, Ordering::Release);
+        if let Some(limiter) = self.with_blocks() {
+            limiter.set_limit(limit);
+        }
     }
 
     /// A second limiter that holds the same usage to another limit. Make one for each plan; a key
     /// that moves between them keeps its usage, if they have the same algorithm and period.
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
-        Self::on(self.store().clone(), self.0.name.clone(), limit)
+        match self.with_blocks() {
+            Some(limiter) => self.blocked_by(limiter.with_limit(limit)),
+            None => Self::on(self.store().clone(), self.0.name.clone(), limit),
+        }
+    }
+
+    /// A limiter with the same usage that bans a key which goes over its limit: for `length`, from
+    /// 1 ms to 366 days, all its requests are rejected. They do not make the ban longer, and
+    /// [`reset`](Self::reset) lifts it.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use spillgate::{Limit, Limiter, Rate};
+    /// let quarter_hour = Duration::from_secs(900);
+    /// let logins = Limiter::new(Limit::sliding_log(Rate::per_minute(1))).with_ban(quarter_hour)?;
+    /// assert!(logins.check("mallory").is_allowed());
+    /// assert_eq!(logins.check("mallory").retry_after(), Some(quarter_hour));
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    pub fn with_ban(&self, length: Duration) -> Result<Self, Error> {
+        Ok(self.blocked_by(self.detached().with_ban(length)?))
+    }
+
+    /// A limiter with the same usage whose keys can be [paused](Self::pause).
+    #[must_use]
+    pub fn pausable(&self) -> Self {
+        self.blocked_by(self.detached().pausable())
+    }
+
+    /// Lets no request of this key go ahead for `length`, as when a server has sent `Retry-After`.
+    /// Checks are rejected, and waiting calls wait, even those that had booked a turn already. A
+    /// bucket then resumes evenly, with no burst. A longer pause that is in force stays.
+    ///
+    /// # Errors
+    /// Unless the limiter is [`pausable`](Self::pausable).
+    pub fn pause(&self, key: impl Key, length: Duration) -> Result<(), Error> {
+        block_on(AsyncLimiter::from(self.clone()).pause(key, length))
+    }
+
+    /// An async limiter whose limit does not change with this one's.
+    fn detached(&self) -> AsyncLimiter {
+        self.with_limit(self.limit()).into()
+    }
+
+    #[inline(always)]
+    pub(super) fn with_blocks(&self) -> Option<&AsyncLimiter> {
+        self.0.with_blocks.as_ref()
     }
 
     /// Starts a request that can take a cost or a deadline, or join a set or a batch.
@@ -131,9 +202,12 @@ impl Limiter {
             .remaining
     }
 
-    /// Forgets the key, and says whether it had any usage.
+    /// Forgets the key, with any ban or pause, and says whether there was anything to forget.
     pub fn reset(&self, key: impl Key) -> bool {
-        self.request(key).apply(Op::Reset).reset_after > 0
+        match self.with_blocks() {
+            Some(limiter) => block_on(limiter.reset(key)).expect(INFALLIBLE),
+            None => self.request(key).apply(Op::Reset).reset_after > 0,
+        }
     }
 
     /// Waits for the key's turn, first in, first out, on any async runtime. It is rejected only if
@@ -173,6 +247,9 @@ impl Limiter {
 
     /// As [`Limiter::check_all`], waiting for the first time at which every limit has room.
     pub async fn wait_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
+        if has_blocks(requests) {
+            return Box::pin(decide_with_blocks(requests, Manner::WAIT)).await;
+        }
         let decisions = decide_all(Op::Check, requests, Request::waiting)?;
         hold(requests, decisions.each()).await;
         Ok(decisions)
@@ -186,6 +263,9 @@ impl Limiter {
     /// Checks each request by itself, in order. With many keys in the store, this is several times
     /// faster than a call for each.
     pub fn check_batch(requests: &[Request<'_>]) -> Vec<Decision> {
+        if has_blocks(requests) {
+            return requests.iter().map(|request| request.check()).collect();
+        }
         check_batch(requests, |request| *request)
     }
 
@@ -214,11 +294,20 @@ impl<'a> Request<'a> {
     /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
     #[inline(always)]
     pub fn check(self) -> Decision {
+        if self.limiter.with_blocks().is_some() {
+            return self.check_with_blocks().field_by_field();
+        }
         self.check_at(Clock::now)
     }
 
+    #[cold]
+    #[inline(never)]
+    fn check_with_blocks(self) -> Decision {
+        self.apply(Op::Check)
+    }
+
     #[inline(always)]
-    fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
+    pub(super) fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
         let copy = &mut None;
         let terms = self.limiter.terms_in(copy);
         let (digest, patience) = (terms.digest(self.key as u64), self.patience(&terms.limit));
@@ -235,10 +324,8 @@ impl<'a> Request<'a> {
     /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
     /// still counts, and returns what then remains. It never credits a later window.
     pub fn refund(self, receipt: Receipt) -> u64 {
-        let refund = receipt.refund(&self.limiter.limit());
-        self.cost(self.cost.min(receipt.cost))
-            .apply(refund)
-            .remaining
+        let (request, op) = self.refunding(receipt, &self.limiter.limit());
+        request.apply(op).remaining
     }
 
     /// Books the request's turn and waits for it. Later requests queue behind it, so a large cost
@@ -247,6 +334,9 @@ impl<'a> Request<'a> {
     /// Dropping the future gives the booking back, unless that would let a newcomer jump the queue;
     /// then its turn goes unused.
     pub async fn wait(self) -> Decision {
+        if let Some(limiter) = self.limiter.with_blocks() {
+            return Box::pin(self.of(limiter).wait()).await.expect(INFALLIBLE);
+        }
         let decision = self.waiting().apply(Op::Check);
         hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
         decision
@@ -264,9 +354,22 @@ impl<'a> Request<'a> {
 
     /// Compiled once, for the calls whose speed matters less than `check`'s.
     pub(super) fn apply(self, op: Op) -> Decision {
+        if let Some(limiter) = self.limiter.with_blocks() {
+            return block_on(self.of(limiter).apply(op)).expect(INFALLIBLE);
+        }
         let (store, item) = self.filed();
         store.apply(op, &item)
     }
+}
+
+fn has_blocks(requests: &[Request<'_>]) -> bool {
+    requests.iter().any(|it| it.limiter.with_blocks().is_some())
+}
+
+async fn decide_with_blocks(requests: &[Request<'_>], manner: Manner) -> Result<Decisions, Error> {
+    let limiters = Vec::from_iter((requests.iter()).map(|it| AsyncLimiter::from(it.limiter.clone())));
+    let requests = Vec::from_iter(requests.iter().zip(&limiters).map(|(it, own)| it.of(own)));
+    AsyncLimiter::decide_all(&requests, manner).await
 }
 
 fn decide_all<'a>(
@@ -274,6 +377,9 @@ fn decide_all<'a>(
     requests: &[Request<'a>],
     adapt: fn(Request<'a>) -> Request<'a>,
 ) -> Result<Decisions, Error> {
+    if has_blocks(requests) {
+        return block_on(decide_with_blocks(requests, Manner::of(op)));
+    }
     let each = requests.iter().map(|request| adapt(*request).filed());
     Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
 }

@@ -1,13 +1,21 @@
 //! The handles that users hold. They build requests and hand them to a store.
 
+mod admission;
 mod asynchronous;
+mod blocks;
+mod concurrency;
 mod in_process;
 mod request;
+mod reservation;
 mod set;
 mod wait;
 
 pub use asynchronous::AsyncLimiter;
+pub use concurrency::{Concurrency, Slot};
 pub use in_process::Limiter;
 pub use request::Request;
+pub use reservation::Reservation;
+#[cfg(feature = "policy")]
+pub(crate) use admission::{Manner, admit};
 #[cfg(feature = "policy")]
 pub(crate) use set::MAX_REQUESTS;

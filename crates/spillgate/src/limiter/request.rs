@@ -1,10 +1,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::algorithm::{CALENDAR_WAIT, MAX_WAIT, Patience};
+use crate::algorithm::{CALENDAR_WAIT, MAX_WAIT, Op, Patience};
 use crate::rate::micros;
 use crate::store::memory::{Item, Terms};
-use crate::{Limit, Limiter};
+use crate::{Limit, Limiter, Receipt};
 
 /// One key under one limiter, with a cost and how long it will wait. Run it by itself, or pass
 /// several to `check_all` or `check_batch`. It holds only a digest of the key.
@@ -35,7 +35,7 @@ enum Wait {
 
 impl<'a, L> Request<'a, L> {
     #[inline(always)]
-    pub(super) fn new(limiter: &'a L, key: u128) -> Self {
+    pub(crate) fn new(limiter: &'a L, key: u128) -> Self {
         Self {
             limiter,
             key,
@@ -91,10 +91,27 @@ impl<'a, L> Request<'a, L> {
         }
     }
 
+    /// The same request, with this much less time to wait.
+    pub(super) fn having_waited(self, time: u64) -> Self {
+        let wait = match self.wait {
+            Wait::Unstated => Wait::Unstated,
+            Wait::AtMost(wait) => Wait::AtMost(wait.saturating_sub(time)),
+            Wait::InQueueAtMost(wait) => Wait::InQueueAtMost(wait.saturating_sub(time)),
+        };
+        Self { wait, ..self }
+    }
+
+    /// What gives back up to this request's cost from the charge that `receipt` names.
+    pub(super) fn refunding(self, receipt: Receipt, limit: &Limit) -> (Self, Op) {
+        (self.cost(self.cost.min(receipt.cost)), receipt.refund(limit))
+    }
+
     #[inline(always)]
     pub(super) fn patience(&self, limit: &Limit) -> Patience {
         match self.wait {
             Wait::Unstated => Patience::NONE,
+            // Nobody knows when a slot will be free.
+            _ if limit.is_concurrency() => Patience::NONE,
             Wait::InQueueAtMost(turn) if limit.is_leaky() => Patience { room: 0, turn },
             Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => {
                 let wait = limit.calendar.map_or(wait, |_| wait.min(CALENDAR_WAIT));
@@ -118,7 +135,7 @@ impl<'a, L> Request<'a, L> {
 
     /// The same request, of another limiter on the same store.
     #[inline(always)]
-    pub(super) fn of<M>(self, limiter: &M) -> Request<'_, M> {
+    pub(crate) fn of<M>(self, limiter: &M) -> Request<'_, M> {
         let Self {
             key, cost, wait, ..
         } = self;

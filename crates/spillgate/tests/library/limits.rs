@@ -49,7 +49,7 @@ fn a_bad_rate_is_refused_with_its_cause() {
         ("0.5/s", "1/2s"),
         ("10/60", "unit is missing"),
         ("10/fortnight", "unknown unit \"fortnight\""),
-        ("10/month", "30days"),
+        ("10/month", "give it in days"),
         ("10/0s", "1 ms to 366 days"),
         ("10/999us", "1 ms to 366 days"),
         ("10/367days", "1 ms to 366 days"),

@@ -341,7 +341,7 @@ fn fail(submissions: impl IntoIterator<Item = Submission>, failure: &Failure) {
     }
 }
 
-fn runtime_stopped() -> Failure {
+pub(super) fn runtime_stopped() -> Failure {
     Failure::Unavailable(Error::store(
         "the runtime that opened the store has stopped",
     ))

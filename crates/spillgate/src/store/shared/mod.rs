@@ -181,7 +181,7 @@ impl SharedStore {
         decision
     }
 
-    /// A charge, a refund or a reset.
+    /// Any operation but a check or a peek.
     async fn adjust(&self, op: Op, member: Member) -> Result<Decision, Error> {
         let lane = self.gatherer.lane_of(&member);
         let run = || {
@@ -189,10 +189,15 @@ impl SharedStore {
                 .run(lane, Job::together(op, smallvec![member]))
         };
         match op {
-            Op::Charge { .. } => Ok(match run().await.map(|answers| answers[0]) {
-                Ok(Some(decision)) => decision,
-                _ => self.outage.charge(op, &member),
-            }),
+            Op::Charge { .. } | Op::Pause { .. } => {
+                let answers = run().await;
+                if matches!(op, Op::Pause { .. }) {
+                    self.remembered.forget(&member);
+                }
+                let answer = answers.ok().and_then(|answers| answers[0]);
+                Ok(answer.unwrap_or_else(|| self.outage.charge(op, &member)))
+            }
+            Op::Renew(receipt) => self.renew(member, receipt).await,
             Op::Refund(Some(receipt)) | Op::Cancel(receipt) if receipt.degraded => {
                 Ok(self.outage.charge(op, &member))
             }
@@ -208,32 +213,61 @@ impl SharedStore {
         }
     }
 
-    /// Gives back a booking, without waiting for the store.
-    pub fn cancel(&self, member: Member, receipt: Receipt) {
-        self.give_back(member, Op::Cancel(receipt), receipt.degraded);
+    /// A slot that was taken during an outage moves to the store once that is back.
+    async fn renew(&self, member: Member, receipt: Receipt) -> Result<Decision, Error> {
+        let op = match (self.gatherer.can_reach(&member), receipt.degraded) {
+            (true, false) => Op::Renew(receipt),
+            (true, true) => {
+                self.give_back(member, Op::Refund(Some(receipt)), true);
+                Op::Renew(Receipt::NONE)
+            }
+            (false, true) => return Ok(self.outage.charge(Op::Renew(receipt), &member)),
+            (false, false) => {
+                return Ok(Decision {
+                    receipt: Some(receipt),
+                    ..Decision::default()
+                });
+            }
+        };
+        let job = Job::together(op, smallvec![member]);
+        let answers = self.gatherer.run(self.gatherer.lane_of(&member), job);
+        answers.await?[0].ok_or_else(|| Error::store(wire::DAMAGED))
     }
 
     /// Undoes one charge of a set that another member then failed. Only a booked turn has an order
     /// to keep; any other charge is given back whatever has come after it.
     fn roll_back(&self, member: Member, decision: &mut Decision) {
-        match decision.receipt.take() {
-            Some(receipt) if decision.delay > 0 => self.cancel(member, receipt),
-            Some(receipt) => self.give_back(
-                member,
-                receipt.refund(&member.item.terms.limit),
-                receipt.degraded,
-            ),
-            None => {}
+        let limit = &member.item.terms.limit;
+        if let Some(receipt) = decision.receipt.take() {
+            let op = match decision.delay > 0 && !limit.is_concurrency() {
+                true => Op::Cancel(receipt),
+                false => receipt.refund(limit),
+            };
+            self.give_back(member, op, receipt.degraded);
         }
     }
 
-    fn give_back(&self, member: Member, op: Op, was_charged_locally: bool) {
+    /// Refunds or cancels a charge, without waiting for the store.
+    pub fn give_back(&self, member: Member, op: Op, was_charged_locally: bool) {
         self.remembered.forget(&member);
         if was_charged_locally {
             let _ = self.local.apply(op, &self.outage.stand_in(&member));
         } else {
             self.gatherer.give_back(op, member);
         }
+    }
+
+    pub fn forget_rejection(&self, member: &Member) {
+        self.remembered.forget(member);
+    }
+
+    /// Runs `work` on the store's runtime, to its end even if the result is dropped.
+    pub fn spawn<T: Send + 'static, W: Future<Output = T> + Send + 'static>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = Result<T, Error>> + use<T, W> {
+        let task = self.gatherer.runtime.spawn(work);
+        async { task.await.map_err(|_| gather::runtime_stopped().into()) }
     }
 
     /// Checks or peeks at distinct keys, all or nothing.

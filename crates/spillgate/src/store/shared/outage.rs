@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::Member;
 use crate::algorithm::Op;
 use crate::decision::{DecisionList, NEVER};
-use crate::limit::choose;
+use crate::limit::{Role, choose};
 use crate::rate::SECOND;
 use crate::store::memory::{self, Item};
 use crate::{Decision, Error, MemoryStore};
@@ -145,10 +145,10 @@ impl Fallback {
 
     /// The request as this node enforces it by itself.
     pub fn stand_in(&self, Member { item, .. }: &Member) -> Item {
-        let OnStoreError::Share(percent) = self.policy else {
+        let mut limit = item.terms.limit;
+        let (OnStoreError::Share(percent), false) = (self.policy, limit.role == Role::Marker) else {
             return *item;
         };
-        let mut limit = item.terms.limit;
         for units in [&mut limit.rate.count, &mut limit.capacity] {
             *units = (*units * u64::from(percent)).div_ceil(100);
         }

@@ -214,6 +214,8 @@ impl Remembered {
                 if let Some(way) = shard.find(entry.digest) {
                     way.take_if(|old| old.asked_at < asked.at);
                 }
+            } else if entry.ask.limit.is_concurrency() {
+                // A slot may be freed at any moment, on any node.
             } else if decision.retry_after != NEVER || entry.ask.limit.capacity == 0 {
                 shard.keep(entry);
             }

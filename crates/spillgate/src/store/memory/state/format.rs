@@ -106,7 +106,7 @@ impl Encoder {
             algorithm,
             refill,
             calendar: _,
-            is_concurrency: _,
+            role: _,
         } = *limit;
         let (algorithm, refill) = (place(&ALGORITHMS, algorithm), place(&REFILLS, refill));
         for number in [algorithm, count, period, capacity, slots.into(), refill] {
@@ -230,7 +230,7 @@ impl Decoder<'_> {
             slots: self.number()?.try_into().ok()?,
             refill: *REFILLS.get(usize::from(self.byte()?))?,
             calendar: None,
-            is_concurrency: false,
+            role: crate::limit::Role::Rate,
         })
     }
 

@@ -1,0 +1,143 @@
+//! The long way to a decision, for sets with bans, pauses or concurrency, and for reservations.
+
+use smallvec::SmallVec;
+
+use super::asynchronous::hold;
+use super::blocks::Probed;
+use super::concurrency::Slot;
+use crate::algorithm::Op;
+use crate::limit::Role;
+use crate::rate::SECOND;
+use crate::{AsyncLimiter, Decisions, Error, Request};
+
+/// How a set is decided.
+#[derive(Clone, Copy)]
+pub(crate) struct Manner {
+    pub op: Op,
+    /// Holds the caller until its turn.
+    pub waits: bool,
+    /// Spends from no lease, since only a charge in the store has a receipt.
+    pub needs_receipts: bool,
+}
+
+impl Manner {
+    pub const fn of(op: Op) -> Self {
+        Self {
+            op,
+            waits: false,
+            needs_receipts: false,
+        }
+    }
+
+    pub const WAIT: Self = Self {
+        waits: true,
+        ..Self::of(Op::Check)
+    };
+}
+
+pub(crate) struct Admission {
+    pub decisions: Decisions,
+    /// One for each concurrency limit, in order, if the set was admitted by its store. They have
+    /// taken the receipts.
+    pub slots: Vec<Slot>,
+}
+
+/// Decides `requests`, all or nothing.
+pub(crate) async fn admit(
+    requests: &[Request<'_, AsyncLimiter>],
+    manner: Manner,
+) -> Result<Admission, Error> {
+    if !manner.waits {
+        return decide_to_the_end(requests, manner).await;
+    }
+    let mut requests = SmallVec::<[_; 2]>::from_iter(requests.iter().map(|it| it.waiting()));
+    let mut waited = 0;
+    loop {
+        let mut admission = decide_to_the_end(&requests, manner).await?;
+        let decisions = &mut admission.decisions;
+        hold(&requests, decisions.each()).await;
+        let delay = decisions.overall().delay;
+        if delay == 0 || !is_any_paused(&requests).await? {
+            let admitted = decisions.0.iter_mut().filter(|it| it.is_allowed());
+            admitted.for_each(|decision| decision.delay += waited);
+            return Ok(admission);
+        }
+        // A pause began while we waited, so we queue again. A bucket's level now stands for the
+        // pause, and must stay.
+        for (request, decision) in requests.iter_mut().zip(decisions.each()) {
+            let limit = request.limiter.limit();
+            if let Some(receipt) = decision.receipt.filter(|_| !limit.algorithm.is_bucket()) {
+                request.give_back(Op::Refund(Some(receipt)), receipt);
+            }
+            *request = request.having_waited(delay);
+        }
+        waited += delay;
+    }
+}
+
+async fn is_any_paused(requests: &[Request<'_, AsyncLimiter>]) -> Result<bool, Error> {
+    for request in requests {
+        if request.is_paused().await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// A caller that left while the store was deciding would leave its slots taken until they time
+/// out. So a task of its own decides, and if nobody wants the answer, the slots go with it.
+async fn decide_to_the_end(
+    requests: &[Request<'_, AsyncLimiter>],
+    manner: Manner,
+) -> Result<Admission, Error> {
+    #[cfg(feature = "_shared")]
+    if let Some(first) = requests.iter().find(|request| request.is_for_a_slot())
+        && let Some(shared) = &first.limiter.store().shared
+    {
+        let owned = Vec::from_iter(requests.iter().map(|it| (it.limiter.clone(), it.of(&()))));
+        let task = shared.spawn(async move {
+            let requests = Vec::from_iter(owned.iter().map(|(limiter, it)| it.of(limiter)));
+            decide(&requests, manner).await
+        });
+        return task.await?;
+    }
+    decide(requests, manner).await
+}
+
+async fn decide(
+    requests: &[Request<'_, AsyncLimiter>],
+    manner: Manner,
+) -> Result<Admission, Error> {
+    let probed = Probed::new(requests);
+    let without_waiting = Manner {
+        waits: false,
+        ..manner
+    };
+    let mut decisions = AsyncLimiter::decide_as_given(&probed.all, without_waiting).await?;
+    let mut slots = Vec::new();
+    for (request, decision) in requests.iter().zip(&mut decisions.0) {
+        if request.is_for_a_slot() {
+            let receipt = decision.receipt.take();
+            slots.extend(receipt.map(|receipt| Slot::new(*request, receipt)));
+            // The ledger knows when slots time out, but most are freed long before.
+            if decision.retry_after().is_some() {
+                decision.retry_after = decision.retry_after.min(SECOND);
+            }
+            decision.reset_after = decision.reset_after.min(SECOND);
+            decision.next_unit_after = decision.next_unit_after.min(SECOND);
+        }
+    }
+    if manner.op == Op::Check && !decisions.is_allowed() {
+        Box::pin(probed.ban_offenders(&mut decisions.0)).await?;
+    }
+    Ok(Admission {
+        decisions: Decisions(probed.fold(decisions.0)),
+        slots,
+    })
+}
+
+impl Request<'_, AsyncLimiter> {
+    fn is_for_a_slot(&self) -> bool {
+        self.limiter.limit().role == Role::Concurrency
+    }
+}

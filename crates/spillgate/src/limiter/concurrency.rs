@@ -1,0 +1,208 @@
+//! Limits on requests in flight. A slot is a hit in a sliding log whose period is the timeout.
+
+use std::fmt;
+use std::slice;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::Wake;
+use std::time::Duration;
+
+use super::admission::{Manner, admit};
+use crate::algorithm::Op;
+use crate::clock::{Sleep, block_on};
+use crate::limit::Role;
+use crate::{AsyncLimiter, Error, Key, Limit, Rate, Receipt, Request, Store};
+
+/// Lets each key have so many requests in flight, over all the nodes that share its store.
+///
+/// ```
+/// use spillgate::Concurrency;
+///
+/// let exports = Concurrency::new(1);
+/// let slot = exports.acquire_blocking("alice")?.expect("nothing is in flight");
+/// assert!(exports.acquire_blocking("alice")?.is_none());
+/// drop(slot);
+/// assert!(exports.acquire_blocking("alice")?.is_some());
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Concurrency(AsyncLimiter);
+
+impl Limit {
+    pub(crate) const SLOT_TIMEOUT: Duration = Duration::from_secs(30);
+
+    pub(crate) fn concurrency(slots: u64, timeout: Duration) -> Result<Self, Error> {
+        if !(Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&timeout) {
+            return Err(Error::invalid("a slot's timeout is from 100 ms to 1 day"));
+        }
+        Ok(Self {
+            role: Role::Concurrency,
+            ..Self::sliding_log(Rate::new(slots, timeout)?)
+        })
+    }
+
+    /// Whether it counts requests in flight, as a rule's `concurrency` does. The period of its
+    /// rate is then the time after which a dead node's slots come back.
+    pub fn is_concurrency(&self) -> bool {
+        self.role == Role::Concurrency
+    }
+}
+
+impl Store {
+    /// A limit of `slots` requests in flight for each key. Those of the same name and timeout share
+    /// their slots, in every process that uses the store.
+    pub fn concurrency(&self, name: &str, slots: u32) -> Concurrency {
+        let limit = Limit::concurrency(slots.into(), Limit::SLOT_TIMEOUT);
+        Concurrency(self.limiter(name, limit.expect("both are in range")))
+    }
+}
+
+impl Concurrency {
+    /// A limit within this process. For a shared one, use [`Store::concurrency`].
+    pub fn new(slots: u32) -> Self {
+        Store::memory().concurrency("default", slots)
+    }
+
+    /// Sets how long the slots of a process that has died stay taken: from 100 ms to 1 day, and
+    /// 30 s by default. A live one renews its slots three times in that span.
+    pub fn with_timeout(&self, timeout: Duration) -> Result<Self, Error> {
+        let limit = Limit::concurrency(self.0.limit().capacity, timeout)?;
+        Ok(Self(self.0.with_limit(limit)))
+    }
+
+    /// Takes one of the key's slots, or gives `None` at once if all are taken.
+    pub async fn acquire(&self, key: impl Key) -> Result<Option<Slot>, Error> {
+        let request = self.0.request(key);
+        let mut admission = admit(slice::from_ref(&request), Manner::of(Op::Check)).await?;
+        // Under the outage policy `allow`, a request is admitted with nothing to hold.
+        let slot = admission.slots.pop().unwrap_or(Slot(None));
+        Ok(admission.decisions.is_allowed().then_some(slot))
+    }
+
+    /// As [`acquire`](Self::acquire), blocking the thread while a shared store answers.
+    pub fn acquire_blocking(&self, key: impl Key) -> Result<Option<Slot>, Error> {
+        block_on(self.acquire(key))
+    }
+
+    /// How many of the key's slots are free.
+    pub async fn available(&self, key: impl Key) -> Result<u64, Error> {
+        Ok(self.0.peek(key).await?.remaining)
+    }
+}
+
+/// One request in flight. It is renewed for as long as it lives, and dropping it frees it.
+#[must_use = "the slot is freed when this is dropped"]
+pub struct Slot(Option<Arc<Hold>>);
+
+struct Hold {
+    limiter: AsyncLimiter,
+    key: u128,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// `None` once someone else is to free the slot.
+    receipt: Option<Receipt>,
+    next_renewal: Option<Sleep>,
+}
+
+impl Slot {
+    pub(super) fn new(request: Request<'_, AsyncLimiter>, receipt: Receipt) -> Self {
+        let hold = Arc::new(Hold {
+            limiter: request.limiter.clone(),
+            key: request.key,
+            state: Mutex::new(State {
+                receipt: None,
+                next_renewal: None,
+            }),
+        });
+        hold.keep(receipt);
+        Self(Some(hold))
+    }
+
+    /// Frees the slot, and returns once every node can use it. Dropping it does the same, but does
+    /// not wait for a shared store.
+    pub async fn release(self) {
+        // If a renewal is under way, it frees the slot when it ends.
+        if let Some(hold) = self.0.and_then(Arc::into_inner)
+            && let Some(receipt) = hold.take_receipt()
+        {
+            // If the store is away, the slot times out.
+            let _ = hold.request().apply_alone(Op::Refund(Some(receipt))).await;
+        }
+    }
+
+    /// Leaves the slot taken, for whoever gets the receipt to renew and free.
+    #[cfg(feature = "policy")]
+    pub(crate) fn into_receipt(self) -> Option<Receipt> {
+        self.0?.take_receipt()
+    }
+}
+
+impl Hold {
+    fn request(&self) -> Request<'_, AsyncLimiter> {
+        Request::new(&self.limiter, self.key)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_receipt(&self) -> Option<Receipt> {
+        self.state().receipt.take()
+    }
+
+    fn keep(self: &Arc<Self>, receipt: Receipt) {
+        self.state().receipt = Some(receipt);
+        let pause = self.limiter.limit().rate.period / 3;
+        let renewal = Arc::new(Renewal(Arc::downgrade(self)));
+        let timer = self.limiter.clock().remind(pause, renewal.into());
+        if timer.is_some() {
+            self.state().next_renewal = timer;
+        }
+    }
+
+    async fn renew(self: Arc<Self>) {
+        if let Some(receipt) = self.take_receipt() {
+            self.keep(self.request().renew(receipt).await);
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if let Some(receipt) = self.take_receipt() {
+            (self.request()).give_back(Op::Refund(Some(receipt)), receipt);
+        }
+    }
+}
+
+impl Request<'_, AsyncLimiter> {
+    /// Moves a slot's expiry on. It is taken anew if it had lapsed: its request is in flight.
+    pub(crate) async fn renew(self, receipt: Receipt) -> Receipt {
+        let renewed = self.apply_alone(Op::Renew(receipt)).await;
+        // After a failure the old entry may or may not be there, and others may share its expiry.
+        // Leaving it to time out is the safe choice.
+        (renewed.ok().and_then(|decision| decision.receipt)).unwrap_or(Receipt::NONE)
+    }
+}
+
+struct Renewal(Weak<Hold>);
+
+impl Wake for Renewal {
+    fn wake(self: Arc<Self>) {
+        let Some(hold) = self.0.upgrade() else {
+            return;
+        };
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = hold.limiter.store().shared.clone() {
+            return drop(shared.spawn(hold.renew()));
+        }
+        block_on(hold.renew());
+    }
+}
+
+impl fmt::Debug for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slot").finish_non_exhaustive()
+    }
+}

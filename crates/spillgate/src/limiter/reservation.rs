@@ -1,0 +1,177 @@
+//! Charging an estimate, and correcting it once the real cost is known.
+
+use super::admission::{Manner, admit};
+use crate::algorithm::Op;
+use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, Limiter, Receipt, Request};
+
+/// A charge whose real cost is not yet known. Settle it once; if it is dropped, it stays charged.
+///
+/// ```
+/// use spillgate::{Limit, Limiter, Rate};
+///
+/// let tokens = Limiter::new(Limit::sliding_counter(Rate::per_minute(10_000)));
+/// let reservation = tokens.reserve("alice", 1000)?;
+/// if reservation.is_allowed() {
+///     let used = 400;
+///     assert_eq!(reservation.settle(used), 9600);
+/// }
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+///
+/// The rest of the estimate goes back as far as it still counts, so never to a later window. An
+/// excess is charged at the time of settling, into debt if need be. To count only failures, reserve
+/// 1 and settle at 0 on success.
+#[derive(Debug)]
+#[must_use = "the request may have been rejected"]
+pub struct Reservation<'a, L = Limiter> {
+    request: Request<'a, L>,
+    decision: Decision,
+}
+
+impl<'a, L> Reservation<'a, L> {
+    /// Whether the estimate was admitted and charged.
+    pub fn is_allowed(&self) -> bool {
+        self.decision.is_allowed()
+    }
+
+    /// The decision on the estimate or, in a set, on all of them as one.
+    pub fn decision(&self) -> Decision {
+        Decision {
+            receipt: None,
+            ..self.decision
+        }
+    }
+
+    fn each<const N: usize>(requests: [Request<'a, L>; N], decisions: &Decisions) -> [Self; N] {
+        let overall = decisions.overall();
+        std::array::from_fn(|index| Self {
+            request: requests[index],
+            decision: Decision {
+                receipt: decisions.each()[index].receipt,
+                ..overall
+            },
+        })
+    }
+
+    #[inline]
+    fn correction(&self, cost: u64) -> (Request<'a, L>, Op) {
+        let correction = self.request.correction(self.decision.receipt, cost);
+        (correction.filter(|_| self.is_allowed())).unwrap_or((self.request.cost(0), Op::Peek))
+    }
+}
+
+impl Reservation<'_> {
+    /// Corrects the charge to `cost`, and returns what then remains of its limit. A reservation
+    /// that was rejected charges nothing.
+    #[inline]
+    pub fn settle(self, cost: u64) -> u64 {
+        let (request, op) = self.correction(cost);
+        request.apply(op).remaining
+    }
+}
+
+impl Reservation<'_, AsyncLimiter> {
+    /// Corrects the charge to `cost`, and returns what then remains of its limit. A reservation
+    /// that was rejected charges nothing.
+    ///
+    /// # Errors
+    /// If there is something to give back and the store is away. The estimate then stays charged.
+    pub async fn settle(self, cost: u64) -> Result<u64, Error> {
+        let (request, op) = self.correction(cost);
+        Ok(request.apply(op).await?.remaining)
+    }
+}
+
+impl<L> Request<'_, L> {
+    /// What turns this request's charge into one of `cost`, if anything must.
+    #[inline]
+    pub(crate) fn correction(self, receipt: Option<Receipt>, cost: u64) -> Option<(Self, Op)> {
+        let op = match cost.cmp(&self.cost) {
+            std::cmp::Ordering::Less => Op::Refund(Some(receipt?)),
+            std::cmp::Ordering::Equal => return None,
+            std::cmp::Ordering::Greater => Op::Charge { delay: 0 },
+        };
+        Some((self.cost(cost.abs_diff(self.cost)), op))
+    }
+}
+
+impl Limit {
+    #[inline]
+    pub(crate) fn ensure_settleable(&self) -> Result<(), Error> {
+        if self.is_leaky() {
+            return Err(Error::invalid(
+                "a leaky bucket's turn cannot be settled afterwards, since others have queued \
+                 behind it. Use token-bucket, which admits the same requests",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Limiter {
+    /// Admits and charges an estimate, or rejects it.
+    ///
+    /// # Errors
+    /// For a leaky bucket, whose turns cannot be settled afterwards.
+    #[inline]
+    pub fn reserve(&self, key: impl Key, estimate: u64) -> Result<Reservation<'_>, Error> {
+        self.limit().ensure_settleable()?;
+        let request = self.request(key).cost(estimate);
+        let decision = request.check();
+        Ok(Reservation { request, decision })
+    }
+
+    /// As [`check_all`](Self::check_all), with a reservation for each request. Settle those whose
+    /// cost was an estimate, and drop the others.
+    ///
+    /// ```
+    /// # use spillgate::{Limit, Limiter, Rate};
+    /// let calls = Limiter::new(Limit::sliding_counter(Rate::per_minute(60)));
+    /// let tokens = Limiter::new(Limit::sliding_counter(Rate::per_minute(10_000)));
+    /// let [_, estimate] =
+    ///     Limiter::reserve_all([calls.request("alice"), tokens.request("alice").cost(9000)])?;
+    /// assert!(estimate.is_allowed());
+    /// assert_eq!(estimate.settle(400), 9600);
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As `check_all`, or if one is a leaky bucket.
+    pub fn reserve_all<const N: usize>(
+        requests: [Request<'_>; N],
+    ) -> Result<[Reservation<'_>; N], Error> {
+        (requests.iter()).try_for_each(|it| it.limiter.limit().ensure_settleable())?;
+        Ok(Reservation::each(requests, &Self::check_all(&requests)?))
+    }
+}
+
+impl AsyncLimiter {
+    /// See [`Limiter::reserve`]. It asks the store even if the limiter is [leased](Self::leased).
+    pub async fn reserve(
+        &self,
+        key: impl Key,
+        estimate: u64,
+    ) -> Result<Reservation<'_, Self>, Error> {
+        let request = self.request(key).cost(estimate);
+        if self.is_leased() {
+            let [reservation] = Box::pin(Self::reserve_all([request])).await?;
+            return Ok(reservation);
+        }
+        self.limit().ensure_settleable()?;
+        let decision = request.check().await?;
+        Ok(Reservation { request, decision })
+    }
+
+    /// See [`Limiter::reserve_all`].
+    pub async fn reserve_all<const N: usize>(
+        requests: [Request<'_, Self>; N],
+    ) -> Result<[Reservation<'_, Self>; N], Error> {
+        (requests.iter()).try_for_each(|it| it.limiter.limit().ensure_settleable())?;
+        let manner = Manner {
+            needs_receipts: true,
+            ..Manner::of(Op::Check)
+        };
+        let admission = admit(&requests, manner).await?;
+        Ok(Reservation::each(requests, &admission.decisions))
+    }
+}
