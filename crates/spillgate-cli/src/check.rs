@@ -71,7 +71,9 @@ pub fn run(check: Check) -> anyhow::Result<()> {
         }
         None => {
             let all = format!("{}\n{envoy}", loaded.policy);
-            format!("The policy is valid. It enforces:\n{}", all.trim_start())
+            let note = crate::serve::announce::beyond_forward_auth(&loaded.policy);
+            let all = all.trim_start().to_owned() + &note.unwrap_or_default();
+            format!("The policy is valid. It enforces:\n{all}")
         }
     };
     // Only a warning: the token is a secret, and so is seldom at hand where files are checked.

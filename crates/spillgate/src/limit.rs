@@ -186,6 +186,8 @@ impl Limit {
     ) -> Result<Self, Error> {
         let (rate, season) = parse_in_seasons(rate)?;
         let season = match (season, algorithm) {
+            // A day in UTC needs no calendar.
+            (Some(Season::Day), _) if time_zone.is_none() => None,
             (season, Some(Algorithm::FixedWindow)) => season,
             (Some(season), Some(other)) if !season.has_fixed_days() => {
                 return Err(Error::invalid(format!(
@@ -202,11 +204,16 @@ impl Limit {
         }
     }
 
-    pub(crate) fn in_calendar(rate: Rate, season: Season, zone: &str) -> Result<Self, Error> {
+    fn in_calendar(rate: Rate, season: Season, zone: &str) -> Result<Self, Error> {
         Ok(Self {
             calendar: Some(Calendar::new(season, zone)?),
             ..Self::fixed_window(rate)
         })
+    }
+
+    #[cfg(feature = "policy")]
+    pub(crate) fn season(&self) -> Option<Season> {
+        self.calendar.map(Calendar::season)
     }
 
     /// The time zone of a [calendar](Self::calendar) quota.

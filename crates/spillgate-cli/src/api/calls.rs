@@ -36,12 +36,14 @@ pub struct Fields<'a> {
     plan: Option<Text<'a>>,
 }
 
-/// A request to check, peek or reset.
+/// A request to check, reserve, peek, reset or pause.
 #[derive(Default)]
 pub struct Question<'a> {
     pub fields: Fields<'a>,
     pub all: Option<Vec<Fields<'a>>>,
     pub wait: Option<bool>,
+    /// Only a pause has it.
+    pub retry_after: Option<Text<'a>>,
 }
 
 enum Key<'a> {
@@ -118,6 +120,17 @@ fn once<T>(field: &mut Option<T>, name: &str, value: Option<T>) -> Result<(), Ca
 impl<'a> Question<'a> {
     /// Reads the fields of the body, if there is one, and of the query.
     pub fn parse(query: &'a str, body: &'a [u8]) -> Result<Self, Problem> {
+        match Self::parse_pause(query, body) {
+            Ok(question) if question.retry_after.is_some() => {
+                Err(Problem::invalid("`retry_after` is a field of /v1/pause"))
+            }
+            parsed => parsed,
+        }
+    }
+
+    /// As [`parse`](Self::parse), and allows `retry_after`.
+    #[inline(always)]
+    pub fn parse_pause(query: &'a str, body: &'a [u8]) -> Result<Self, Problem> {
         let mut question = Self::default();
         if !body.is_empty() {
             from_json(body, &mut question)?;
@@ -132,9 +145,8 @@ impl<'a> Question<'a> {
 
     fn add_query(&mut self, query: &'a str) -> Result<(), Cause> {
         let mut key = None;
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-            let (name, value) = (form_decode(name)?, form_decode(value)?);
+        for pair in query_pairs(query) {
+            let (name, value) = pair?;
             match &*name {
                 "key" => key = Some(Key::extended(key, value)?),
                 "all" => return Err("`all` can be given only in a JSON body".into()),
@@ -151,6 +163,7 @@ impl<'a> Question<'a> {
             ("wait", Value::Bool(wait)) => once(&mut self.wait, name, Some(wait)),
             ("wait", Value::Null) => Ok(()),
             ("wait", _) => Err("`wait` must be true or false".into()),
+            ("retry_after", value) => once(&mut self.retry_after, name, value.pause()?),
             (_, value) => self.fields.set(name, value),
         }
     }
@@ -167,7 +180,7 @@ pub fn parse_batch(body: &[u8]) -> Result<Vec<Fields<'_>>, Problem> {
     from_json(body, list)
 }
 
-fn from_json<'a, S: DeserializeSeed<'a>>(body: &'a [u8], seed: S) -> Result<S::Value, Problem> {
+pub fn from_json<'a, S: DeserializeSeed<'a>>(body: &'a [u8], seed: S) -> Result<S::Value, Problem> {
     // Checking all of it at once is faster than letting the parser check each string.
     let text = str::from_utf8(body).map_err(|_| Problem::invalid("the body is not UTF-8"))?;
     let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
@@ -178,6 +191,15 @@ fn from_json<'a, S: DeserializeSeed<'a>>(body: &'a [u8], seed: S) -> Result<S::V
             Problem::invalid(format!("{:.300}", error.to_string()))
         }
         _ => Problem::invalid(format!("the body is not valid JSON: {error}")),
+    })
+}
+
+/// The decoded names and values of a query.
+#[inline]
+pub fn query_pairs(query: &str) -> impl Iterator<Item = Result<(Text<'_>, Text<'_>), Cause>> {
+    query.split('&').filter(|it| !it.is_empty()).map(|pair| {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        Ok((form_decode(name)?, form_decode(value)?))
     })
 }
 
@@ -198,6 +220,7 @@ enum Value<'a> {
     Bool(bool),
     Whole(u64),
     Negative(i64),
+    Fraction(f64),
     Text(Text<'a>),
     List(Key<'a>),
     Other,
@@ -205,6 +228,9 @@ enum Value<'a> {
 
 const NOT_A_KEY: &str =
     "`key` must be a string, a whole number of up to 64 bits, or a non-empty array of those";
+
+pub const NOT_A_PAUSE: &str =
+    "`retry_after` must be a number of seconds, or the value of a Retry-After header";
 
 impl<'a> Value<'a> {
     fn key(self) -> Result<Option<Key<'a>>, Cause> {
@@ -229,6 +255,16 @@ impl<'a> Value<'a> {
             Self::Null => Ok(None),
             Self::Text(text) if text.len() <= MAX_NAME_BYTES => Ok(Some(text)),
             _ => Err(format!("`{field}` must be a string of up to {MAX_NAME_BYTES} bytes").into()),
+        }
+    }
+
+    fn pause(self) -> Result<Option<Text<'a>>, Cause> {
+        match self {
+            Self::Null => Ok(None),
+            Self::Text(text) => Ok(Some(text)),
+            Self::Whole(seconds) => Ok(Some(seconds.to_string().into())),
+            Self::Fraction(seconds) => Ok(Some(seconds.to_string().into())),
+            _ => Err(NOT_A_PAUSE.into()),
         }
     }
 
@@ -278,7 +314,7 @@ impl<'a> Visitor<'a> for ValueVisitor {
         if number.fract() == 0.0 && number.abs() < MAX_EXACT_FLOAT {
             return self.visit_i64(number as i64);
         }
-        Ok(Value::Other)
+        Ok(Value::Fraction(number))
     }
 
     fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Value<'a>, E> {

@@ -1,4 +1,4 @@
-//! Check, peek, batch and reset.
+//! Check, reserve, peek, batch and reset.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
@@ -27,11 +27,15 @@ impl Api {
         let spare = std::mem::take(request.headers_mut());
         let query = request.uri().query().unwrap_or_default();
         let mode = match endpoint {
-            Endpoint::Check => Mode::Check,
+            Endpoint::Check | Endpoint::Reserve => Mode::Check,
             Endpoint::Peek => Mode::Peek,
             // Boxed so that a plain check does not pay for moving their state.
             Endpoint::Batch => return Box::pin(self.batch(query, &body, spare)).await,
             Endpoint::Reset => return Box::pin(self.reset(query, &body, spare)).await,
+            Endpoint::Followup(kind) => {
+                let answer = Box::pin(self.follow_up(kind, query, &body)).await?;
+                return Ok(answer::json(spare, answer));
+            }
         };
         let question = Question::parse(query, &body)?;
         let (one, several): (_, Vec<_>);
@@ -47,7 +51,14 @@ impl Api {
         };
         let enforcer = self.gate.current();
         let stopwatch = Stopwatch::start();
+        let mut ticket = None;
         let verdict = match (mode, question.wait) {
+            (_, wait) if matches!(endpoint, Endpoint::Reserve) => {
+                let mode = if wait == Some(true) { Mode::Wait } else { mode };
+                let verdict;
+                (verdict, ticket) = Box::pin(self.hold(enforcer.reserve(calls, mode))).await??;
+                verdict
+            }
             (_, None | Some(false)) => enforcer.decide(calls, mode).await?,
             (Mode::Check, _) => Box::pin(self.hold(enforcer.decide(calls, Mode::Wait))).await??,
             _ => return Err(Problem::invalid("a peek cannot `wait`")),
@@ -57,7 +68,7 @@ impl Api {
             _ if mode == Mode::Peek => {}
             _ => stopwatch.stop(Way::Check),
         }
-        let mut response = answer::json(spare, describe(&verdict, question.all.is_some()));
+        let mut response = answer::json(spare, describe(&verdict, question.all.is_some(), ticket));
         verdict.headers().apply(response.headers_mut());
         if matches!(mode, Mode::Check) && !verdict.is_allowed() {
             *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
@@ -86,7 +97,9 @@ impl Api {
     }
 
     async fn reset(&self, query: &str, body: &[u8], spare: HeaderMap) -> Result<Response, Problem> {
-        let Question { fields, all, wait } = Question::parse(query, body)?;
+        let Question {
+            fields, all, wait, ..
+        } = Question::parse(query, body)?;
         if all.is_some() || wait.is_some() || fields.cost.is_some() {
             return Err(Problem::invalid("a reset takes no `cost`, `wait` or `all`"));
         }
@@ -99,9 +112,12 @@ impl Api {
 }
 
 /// With `name_rules`, a rejection also says which rules had no room.
-fn describe(verdict: &Verdict<'_>, name_rules: bool) -> Vec<u8> {
+fn describe(verdict: &Verdict<'_>, name_rules: bool, ticket: Option<String>) -> Vec<u8> {
     let mut out = Vec::with_capacity(DECISION_BYTES);
     answer::open_decision(&mut out, verdict.decision());
+    if let Some(ticket) = ticket {
+        out.extend_from_slice(format!(r#","ticket":"{ticket}""#).as_bytes());
+    }
     if name_rules && !verdict.is_allowed() {
         let full = (verdict.rules()).filter(|it| matches!(it.outcome, Outcome::Rejected));
         let mut names: Vec<_> = full.map(|it| it.rule.name()).collect();

@@ -9,6 +9,7 @@ mod envoy;
 mod forward_auth;
 mod monitoring;
 mod routes;
+mod tickets;
 
 use std::convert::Infallible;
 use std::io::Cursor;
@@ -59,6 +60,15 @@ enum Endpoint {
     Peek,
     Batch,
     Reset,
+    Reserve,
+    Followup(Followup),
+}
+
+#[derive(Clone, Copy)]
+enum Followup {
+    Settle,
+    Renew,
+    Pause,
 }
 
 /// Opens the port, and returns its address.

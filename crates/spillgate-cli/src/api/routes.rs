@@ -2,8 +2,8 @@
 
 use http::{Method, StatusCode};
 
-use super::Endpoint;
 use super::monitoring::OPENAPI;
+use super::{Endpoint, Followup};
 use crate::monitor::Report;
 use crate::monitor::dashboard::{self, Asset};
 use crate::problem::Problem;
@@ -32,6 +32,14 @@ const ROUTES: &[(&str, Methods, Route)] = &[
     ("/v1/check", Methods::Post, Route::Decide(Endpoint::Check)),
     ("/v1/auth", Methods::Any, Route::ForwardAuth),
     ("/v1/batch", Methods::Post, Route::Decide(Endpoint::Batch)),
+    (
+        "/v1/reserve",
+        Methods::Post,
+        Route::Decide(Endpoint::Reserve),
+    ),
+    ("/v1/settle", Methods::Post, following(Followup::Settle)),
+    ("/v1/renew", Methods::Post, following(Followup::Renew)),
+    ("/v1/pause", Methods::Post, following(Followup::Pause)),
     ("/v1/peek", Methods::Post, Route::Decide(Endpoint::Peek)),
     ("/v1/reset", Methods::Post, Route::Decide(Endpoint::Reset)),
     ("/json", Methods::Post, Route::EnvoyCall),
@@ -43,6 +51,10 @@ const ROUTES: &[(&str, Methods, Route)] = &[
     ("/", Methods::Get, Route::Asset(&dashboard::PAGE)),
     ("/openapi.json", Methods::Get, Route::Asset(&OPENAPI)),
 ];
+
+const fn following(kind: Followup) -> Route {
+    Route::Decide(Endpoint::Followup(kind))
+}
 
 #[inline]
 pub fn find(path: &str) -> Result<(Methods, Route), Problem> {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use spillgate::policy::Claim;
-use spillgate::{Algorithm, Decision, Limit};
+use spillgate::{Decision, Limit};
 
 use super::messages::{Code, CurrentLimit, Header, Response, Status, Unit};
 
@@ -33,7 +33,7 @@ pub fn limited(claim: &Claim<'_>, name: &str) -> Status {
         code: code(!claim.is_over()),
         current_limit: Some(CurrentLimit {
             requests_per_unit: narrowed(limit.rate().count()),
-            unit: Unit::of(limit.rate().period()).into(),
+            unit: Unit::of(&limit).into(),
             name: name.into(),
         }),
         limit_remaining: narrowed(decision.remaining()),
@@ -63,12 +63,9 @@ fn until_reset(limit: Limit, decision: Decision, is_over: bool) -> Duration {
     match decision.retry_after() {
         Some(wait) if is_over => wait.max(decision.next_unit_after()),
         // Upstream gives the end of the window even when nothing is used.
-        _ if decision.reset_after().is_zero() && limit.algorithm() == Algorithm::FixedWindow => {
-            let now = SystemTime::now()
-                .duration_since(UNIX_EPOCH)
-                .unwrap_or_default();
-            let period = limit.rate().period().as_micros();
-            Duration::from_micros((period - now.as_micros() % period) as u64)
+        _ if decision.reset_after().is_zero() => {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH);
+            (limit.rest_of_window(now.unwrap_or_default())).unwrap_or_default()
         }
         _ => decision.reset_after(),
     }

@@ -131,9 +131,15 @@ impl Unit {
     }
 
     /// `Unknown` for a period such as 15 minutes.
-    pub fn of(period: Duration) -> Self {
-        let unit = Self::known().find(|unit| unit.period() == Some(period));
-        unit.unwrap_or(Self::Unknown)
+    pub fn of(limit: &spillgate::Limit) -> Self {
+        let period = limit.rate().period();
+        match limit.time_zone().map(|_| period.as_secs() / 86_400) {
+            Some(31) => Self::Month,
+            Some(366) => Self::Year,
+            _ => {
+                (Self::known().find(|unit| unit.period() == Some(period))).unwrap_or(Self::Unknown)
+            }
+        }
     }
 
     pub fn period(self) -> Option<Duration> {

@@ -10,8 +10,8 @@ use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
-use spillgate::http::{RateLimitHeaders, Rejection};
-use spillgate::policy::{HttpRequest, Mode};
+use spillgate::http::{RateLimitHeaders, Rejection, TabBody};
+use spillgate::policy::{HttpRequest, Mode, Tab};
 
 use super::connection::{Client, InProgress};
 use super::download::{Content, Download, Relayed};
@@ -26,7 +26,7 @@ use crate::problem::Problem;
 pub async fn answer(
     request: Request<Incoming>,
     mut in_progress: InProgress,
-) -> Result<Response<Download>, Infallible> {
+) -> Result<Response<TabBody<Download>>, Infallible> {
     let (mut head, body) = request.into_parts();
     let body = Source::new(body);
     let is_head = head.method == Method::HEAD;
@@ -39,16 +39,18 @@ pub async fn answer(
         response.map(|text| Download::new(Content::Ours(text), in_progress))
     };
 
+    let plain = |response: Response<_>| Ok(response.map(|body| TabBody::new(body, None)));
+
     // First, so that the policy judges the request that the upstream will see.
     let survey = headers::normalize_request(&mut head, !body.is_end_stream());
     let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
         Ok(survey) => survey,
-        Err(problem) => return Ok(ours(problem.response(), in_progress)),
+        Err(problem) => return plain(ours(problem.response(), in_progress)),
     };
     let client = &*in_progress.client;
-    let limits = match admit(client, &mut head, survey).await {
-        Ok(limits) => limits,
-        Err(refusal) => return Ok(ours(refusal, in_progress)),
+    let admitted = match admit(client, &mut head, survey).await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return plain(ours(refusal, in_progress)),
     };
 
     let proxy = &*client.proxy;
@@ -64,16 +66,13 @@ pub async fn answer(
     let upgrade = upgrade.flatten();
     let sent = proxy.upstream.send(head, upload, upgrade.is_some()).await;
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
-    let mut response = match relayed {
+    let mut tunnel = None;
+    let response = match relayed {
         Ok(Relay::Body(response)) => {
             response.map(|body| Download::new(Content::Relayed(body), in_progress))
         }
-        Ok(Relay::Tunnel(response, tunnel)) => {
-            let for_tunnel = in_progress.prolong();
-            tokio::task::spawn_local(async move {
-                tunnel.await;
-                drop(for_tunnel);
-            });
+        Ok(Relay::Tunnel(response, copying)) => {
+            tunnel = Some((copying, in_progress.prolong()));
             ours(response, in_progress)
         }
         Err(failure) => {
@@ -81,8 +80,31 @@ pub async fn answer(
             ours(failure.problem().response(), in_progress)
         }
     };
-    limits.apply(response.headers_mut());
-    Ok(response)
+    let (mut head, body) = response.into_parts();
+    let mut tab = match admitted {
+        Admitted::Closed(limits) => {
+            limits.apply(&mut head.headers);
+            None
+        }
+        Admitted::Open(tab) => {
+            let goes_on = tunnel.is_some() || !body.is_end_stream();
+            Box::pin(tab.answered(head.status, &mut head.headers, goes_on)).await
+        }
+    };
+    if let Some((copying, in_progress)) = tunnel {
+        let tab = tab.take();
+        tokio::task::spawn_local(async move {
+            copying.await;
+            drop((tab, in_progress));
+        });
+    }
+    Ok(Response::from_parts(head, TabBody::new(body, tab)))
+}
+
+/// What the policy wants done with the response.
+enum Admitted {
+    Closed(RateLimitHeaders),
+    Open(Tab),
 }
 
 /// Asks the policy, which may hold the request, and tells the upstream who the client is.
@@ -90,30 +112,30 @@ async fn admit(
     client: &Client,
     head: &mut Parts,
     survey: Survey,
-) -> Result<RateLimitHeaders, Response<Bytes>> {
+) -> Result<Admitted, Response<Bytes>> {
     let enforcer = client.proxy.port.gate.current();
     let request = HttpRequest::from_parts(head, Some(client.peer.address));
-    let limits = {
+    let admitted = {
         let stopwatch = Stopwatch::start();
-        let mut decision = pin!(enforcer.decide_request(&request, Mode::Wait));
+        let mut decision = pin!(enforcer.decide_request(&request, Mode::Serve));
         let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
             Poll::Ready(decided) => decided,
             Poll::Pending => Box::pin(hold(client, decision)).await?,
         };
         let refuse = |rejection: Rejection| rejection.into_response_to(&head.headers);
-        let verdict = decided.map_err(|error| refuse(error.into()))?;
+        let mut verdict = decided.map_err(|error| refuse(error.into()))?;
         stopwatch.stop_unless_held(Way::Proxy, &verdict);
         if let Some(rejection) = verdict.rejection() {
             return Err(refuse(rejection));
         }
-        verdict.headers()
+        (verdict.take_tab()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
     };
     let policy = enforcer.policy();
     let vouched_for = (policy.trusts(client.peer.address))
         .then(|| policy.client_address(&request))
         .flatten();
     headers::add_forwarding(&mut head.headers, survey, &client.peer, vouched_for);
-    Ok(limits)
+    Ok(admitted)
 }
 
 /// Waits for a turn. If the client leaves, this future is dropped, which gives the turn back.

@@ -65,7 +65,7 @@ struct TrialFlags {
     config: Option<PathBuf>,
 
     /// Find the lowest limits that leave 99%, 99.9% and all clients untouched
-    #[arg(long, conflicts_with_all = ["limit", "config", "burst", "max_delay", "decisions", "html"])]
+    #[arg(long, conflicts_with_all = ["limit", "config", "burst", "max_delay", "timezone", "decisions", "html"])]
     suggest: bool,
 }
 
@@ -156,7 +156,7 @@ impl Replay {
             let found = Suggestions::find(
                 &traffic,
                 log,
-                &|rate| self.trial.limit_at(rate, None),
+                &|rate| self.trial.limit_at(&rate.to_string(), None),
                 self.trial.options(),
             )?;
             self.print(&found, Suggestions::in_words)?;
@@ -190,20 +190,23 @@ impl Replay {
             [] => policy,
             proxies => policy.with_trusted_proxies(proxies.iter().copied()),
         };
-        let rate = match (flags.limit, config) {
+        let rate = match (&flags.limit, config) {
             (Some(rate), _) => rate,
             (None, Some(path)) => {
                 flags.limit()?;
                 return Ok(Plan::of_policy(trusting(load_policy(path)?)));
             }
             // Any rate will do to tell the clients apart.
-            (None, None) if *suggest => Rate::per_minute(1),
+            (None, None) if *suggest => "1/min",
             (None, None) => {
                 bail!("nothing to try: give --limit 60/min, --config FILE or --suggest")
             }
         };
         let has_options = flags.burst.is_some() || flags.slots.is_some() || flags.refill.is_some();
-        let limits = if flags.algorithm.is_some() || *suggest || self.output.decisions {
+        // A calendar quota can have only one algorithm.
+        let is_calendar = flags.timezone.is_some() || rate.parse::<Rate>().is_err();
+        let has_algorithm = flags.algorithm.is_some() || is_calendar;
+        let limits = if has_algorithm || *suggest || self.output.decisions {
             vec![self.trial.limit_at(rate, None)?]
         } else {
             ensure!(
@@ -272,12 +275,12 @@ impl Replay {
 
 impl TrialFlags {
     /// The limit that the flags describe, at this rate and perhaps by another algorithm.
-    fn limit_at(&self, rate: Rate, algorithm: Option<Algorithm>) -> anyhow::Result<Limit> {
+    fn limit_at(&self, rate: &str, algorithm: Option<Algorithm>) -> anyhow::Result<Limit> {
         let algorithm = algorithm.or(self.limit.algorithm);
         let flags = LimitFlags {
-            limit: Some(rate),
+            limit: Some(rate.to_owned()),
             algorithm,
-            ..self.limit
+            ..self.limit.clone()
         };
         flags.limit()?.context("a rate was given")
     }
@@ -299,5 +302,15 @@ fn load_policy(path: &Path) -> anyhow::Result<Policy> {
     flag.push(path);
     let matches =
         Flags::augment_args(Command::new("serve")).try_get_matches_from(["serve".into(), flag])?;
-    Ok(Flags::from_arg_matches(&matches)?.load()?.policy)
+    let policy = Flags::from_arg_matches(&matches)?.load()?.policy;
+    for rule in policy.rules() {
+        if let Some(option) = rule.needs_answer() {
+            bail!(
+                "rule `{}` has `{option}`, which depends on how each request ended, and replay \
+                 follows only their arrival; try the policy without it",
+                rule.name()
+            );
+        }
+    }
+    Ok(policy)
 }

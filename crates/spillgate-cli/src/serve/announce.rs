@@ -23,7 +23,23 @@ pub fn policy(policy: &Policy) -> Vec<String> {
         let rules = policy.rules().len();
         lines.push(format!("  … `spillgate check` lists all {rules} rules"));
     }
+    lines.extend(beyond_forward_auth(policy));
     lines
+}
+
+/// Forward-auth is always served, so a policy that it cannot honour is no error until it is asked.
+pub fn beyond_forward_auth(policy: &Policy) -> Option<String> {
+    let enforced = policy.rules().iter().filter(|rule| !rule.is_shadow());
+    let mut needy = enforced.filter_map(|rule| Some((rule.name(), rule.needs_answer()?)));
+    let (name, option) = needy.next()?;
+    let others = match needy.count() {
+        0 => String::new(),
+        more => format!(" and {more} more like it"),
+    };
+    Some(format!(
+        "Forward-auth never sees the response, which `{option}` needs, so it refuses requests \
+         that meet rule {name}{others}. The proxy and the decision API serve them."
+    ))
 }
 
 /// Where usage is kept.
@@ -68,8 +84,10 @@ pub fn api(address: SocketAddr, settings: &ApiSettings, policy: &Policy) -> Vec<
     };
     let mut lines = vec![format!("Decision API: http://{address}{guard}")];
     if !policy.rules().is_empty() {
+        let called = policy.rule(DEFAULT_RULE).unwrap_or(&policy.rules()[0]);
+        let call = called.needs_ticket().map_or("check", |_| "reserve");
         lines.push(format!(
-            "  curl -i -X POST{header} 'http://{reachable}/v1/check?{rule}key=alice'"
+            "  curl -i -X POST{header} 'http://{reachable}/v1/{call}?{rule}key=alice'"
         ));
     }
     lines.push(format!("Dashboard: http://{reachable}/"));

@@ -1,6 +1,6 @@
 //! `spillgate serve`: puts the store, the policy and the ports together.
 
-mod announce;
+pub mod announce;
 
 use std::sync::Arc;
 use std::time::Duration;

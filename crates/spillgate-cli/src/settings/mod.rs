@@ -15,7 +15,7 @@ use anyhow::ensure;
 use bytesize::ByteSize;
 use clap::Args;
 use spillgate::policy::{HeaderStyle, Network, Policy, PolicyFile};
-use spillgate::{Algorithm, Limit, Rate, Refill, parse_duration};
+use spillgate::{Algorithm, Limit, Refill, parse_duration};
 
 use crate::api::Token;
 use crate::envoy::EnvoySettings;
@@ -81,11 +81,11 @@ pub struct PolicySettings {
 }
 
 /// One limit, given on the command line.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct LimitFlags {
-    /// One rule, named "default" and keyed by client address: 10/s, 100/min, 5/15min, 1000/day
-    #[arg(long, value_name = "RATE")]
-    pub limit: Option<Rate>,
+    /// One rule, named "default" and keyed by client address: 10/s, 100/min, 5/15min, 1000/day, 10000/month
+    #[arg(long, value_name = "RATE", value_parser = rate_text)]
+    pub limit: Option<String>,
 
     /// fixed-window, sliding-log, sliding-counter, token-bucket or leaky-bucket [default: sliding-counter]
     #[arg(long, value_name = "NAME")]
@@ -102,6 +102,10 @@ pub struct LimitFlags {
     /// How a token bucket refills: continuous or interval [default: continuous]
     #[arg(long, value_name = "MODE")]
     pub refill: Option<Refill>,
+
+    /// Start a limit per day, week, month or year at midnight in this zone, such as Europe/Berlin [default: UTC]
+    #[arg(long, value_name = "ZONE")]
+    pub timezone: Option<String>,
 
     /// Hold an excess request this long at most, instead of rejecting it [default: 60s for leaky-bucket, else 0]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
@@ -188,12 +192,13 @@ impl PolicySettings {
 impl LimitFlags {
     /// The limit that these flags describe, if they describe one.
     pub fn limit(&self) -> anyhow::Result<Option<Limit>> {
-        let Some(rate) = self.limit else {
+        let Some(rate) = &self.limit else {
             let options = [
                 ("algorithm", self.algorithm.is_some()),
                 ("burst", self.burst.is_some()),
                 ("slots", self.slots.is_some()),
                 ("refill", self.refill.is_some()),
+                ("timezone", self.timezone.is_some()),
                 ("max-delay", self.max_delay.is_some()),
             ];
             for (name, given) in options {
@@ -205,7 +210,11 @@ impl LimitFlags {
             }
             return Ok(None);
         };
-        let mut limit = Limit::new(self.algorithm.unwrap_or_default(), rate);
+        let mut limit = Limit::parse(rate, self.algorithm, self.timezone.as_deref())?;
+        ensure!(
+            self.timezone.is_none() || limit.time_zone().is_some(),
+            "--timezone is for a fixed window per day, week, month or year, not for {limit}"
+        );
         if let Some(burst) = self.burst {
             limit = limit.with_burst(burst)?;
         }
@@ -217,6 +226,11 @@ impl LimitFlags {
         }
         Ok(Some(limit))
     }
+}
+
+/// Keeps the text, since what a month means depends on other flags.
+fn rate_text(text: &str) -> Result<String, spillgate::Error> {
+    Limit::parse(text, None, None).map(|_| text.to_owned())
 }
 
 /// An address and port to listen on. `localhost` is the only name it knows.

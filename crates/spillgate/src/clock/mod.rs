@@ -63,15 +63,16 @@ impl Clock {
         }
     }
 
-    /// As [`schedule`](Self::schedule), unless the result is dropped first. `None` if it has run.
-    pub fn remind(&self, delay: u64, chore: Waker) -> Option<Sleep> {
+    /// As [`schedule`](Self::schedule), unless the result is dropped first. The chore never runs
+    /// within this call, so `delay` must not be 0.
+    pub fn remind(&self, delay: u64, chore: &Waker) -> Sleep {
         let timers = self.chore_timers().clone();
-        let id = timers.id_after(delay);
-        if timers.arm(id, &chore) {
-            return Some(Sleep { timers, id });
+        loop {
+            let id = timers.id_after(delay);
+            if timers.arm(id, chore) {
+                return Sleep { timers, id };
+            }
         }
-        chore.wake();
-        None
     }
 
     fn chore_timers(&self) -> &Arc<Timers> {

@@ -9,7 +9,7 @@ use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
 use crate::limit::choose;
-use crate::{Decision, Error, Limit, Rate};
+use crate::{Decision, Error, Limit};
 
 pub(crate) const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(crate) const RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -92,7 +92,15 @@ pub(crate) fn whole_seconds(time: Duration) -> u64 {
 
 /// One limit in `RateLimit-Policy`. The window must be whole seconds, so any other period is
 /// stretched, and the quota with it.
-pub(crate) fn policy_item(label: &str, rate: Rate) -> String {
+pub(crate) fn policy_item(label: &str, limit: &Limit) -> String {
+    let rate = limit.rate();
+    if limit.is_concurrency() {
+        return format!("{label};q={};qu=\"concurrent-requests\"", rate.count());
+    }
+    // Months and years differ in length.
+    if limit.season().is_some_and(|it| !it.has_fixed_days()) {
+        return format!("{label};q={}", rate.count());
+    }
     // The largest integer in a structured field.
     const MOST: u128 = 999_999_999_999_999;
     let window = whole_seconds(rate.period());

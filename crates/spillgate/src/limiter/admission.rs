@@ -17,6 +17,7 @@ pub(crate) struct Manner {
     /// Holds the caller until its turn.
     pub waits: bool,
     /// Spends from no lease, since only a charge in the store has a receipt.
+    #[cfg_attr(not(feature = "_shared"), allow(dead_code))]
     pub needs_receipts: bool,
 }
 
@@ -37,9 +38,8 @@ impl Manner {
 
 pub(crate) struct Admission {
     pub decisions: Decisions,
-    /// One for each concurrency limit, in order, if the set was admitted by its store. They have
-    /// taken the receipts.
-    pub slots: Vec<Slot>,
+    /// Each with the position of its request, whose receipt it has taken.
+    pub slots: Vec<(usize, Slot)>,
 }
 
 /// Decides `requests`, all or nothing.
@@ -115,10 +115,10 @@ async fn decide(
     };
     let mut decisions = AsyncLimiter::decide_as_given(&probed.all, without_waiting).await?;
     let mut slots = Vec::new();
-    for (request, decision) in requests.iter().zip(&mut decisions.0) {
+    for (index, (request, decision)) in requests.iter().zip(&mut decisions.0).enumerate() {
         if request.is_for_a_slot() {
             let receipt = decision.receipt.take();
-            slots.extend(receipt.map(|receipt| Slot::new(*request, receipt)));
+            slots.extend(receipt.map(|receipt| (index, Slot::new(*request, receipt))));
             // The ledger knows when slots time out, but most are freed long before.
             if decision.retry_after().is_some() {
                 decision.retry_after = decision.retry_after.min(SECOND);

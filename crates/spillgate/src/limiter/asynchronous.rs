@@ -81,6 +81,12 @@ impl AsyncLimiter {
         self.local.store().clock()
     }
 
+    /// A digest of the name, algorithm and period.
+    #[cfg(feature = "policy")]
+    pub(crate) fn identity(&self) -> u64 {
+        self.local.terms().identity
+    }
+
     /// The same limit, on the memory that stands in for its store during an outage.
     #[cfg(feature = "policy")]
     pub(crate) fn stand_in(&self) -> Self {

@@ -51,8 +51,9 @@ impl AsyncLimiter {
     /// See [`Limiter::with_ban`](crate::Limiter::with_ban). Every node must give the same length.
     /// The result is not [leased](Self::leased).
     pub fn with_ban(&self, length: Duration) -> Result<Self, Error> {
-        let length = Rate::new(0, length)
-            .map_err(|_| Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds"))?;
+        let length = Rate::new(0, length).map_err(|_| {
+            Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds")
+        })?;
         Ok(self.with_blocks(|blocks| blocks.ban = Some(Block::beside(self, "ban", length))))
     }
 

@@ -74,7 +74,7 @@ impl Concurrency {
         let request = self.0.request(key);
         let mut admission = admit(slice::from_ref(&request), Manner::of(Op::Check)).await?;
         // Under the outage policy `allow`, a request is admitted with nothing to hold.
-        let slot = admission.slots.pop().unwrap_or(Slot(None));
+        let slot = admission.slots.pop().map_or(Slot(None), |(_, slot)| slot);
         Ok(admission.decisions.is_allowed().then_some(slot))
     }
 
@@ -152,13 +152,11 @@ impl Hold {
     }
 
     fn keep(self: &Arc<Self>, receipt: Receipt) {
-        self.state().receipt = Some(receipt);
         let pause = self.limiter.limit().rate.period / 3;
-        let renewal = Arc::new(Renewal(Arc::downgrade(self)));
-        let timer = self.limiter.clock().remind(pause, renewal.into());
-        if timer.is_some() {
-            self.state().next_renewal = timer;
-        }
+        let renewal = Arc::new(Renewal(Arc::downgrade(self))).into();
+        let mut state = self.state();
+        state.receipt = Some(receipt);
+        state.next_renewal = Some(self.limiter.clock().remind(pause, &renewal));
     }
 
     async fn renew(self: Arc<Self>) {

@@ -12,7 +12,10 @@ use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::clock::{Clock, block_on};
 use crate::store::memory::{Item, Terms};
-use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt, Request};
+use crate::{
+    AsyncLimiter, Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt,
+    Request,
+};
 
 const INFALLIBLE: &str = "one request in memory cannot fail";
 
@@ -367,7 +370,8 @@ fn has_blocks(requests: &[Request<'_>]) -> bool {
 }
 
 async fn decide_with_blocks(requests: &[Request<'_>], manner: Manner) -> Result<Decisions, Error> {
-    let limiters = Vec::from_iter((requests.iter()).map(|it| AsyncLimiter::from(it.limiter.clone())));
+    let limiters =
+        Vec::from_iter((requests.iter()).map(|it| AsyncLimiter::from(it.limiter.clone())));
     let requests = Vec::from_iter(requests.iter().zip(&limiters).map(|(it, own)| it.of(own)));
     AsyncLimiter::decide_all(&requests, manner).await
 }

@@ -10,12 +10,12 @@ mod reservation;
 mod set;
 mod wait;
 
+#[cfg(feature = "policy")]
+pub(crate) use admission::{Admission, Manner, admit};
 pub use asynchronous::AsyncLimiter;
 pub use concurrency::{Concurrency, Slot};
 pub use in_process::Limiter;
 pub use request::Request;
 pub use reservation::Reservation;
-#[cfg(feature = "policy")]
-pub(crate) use admission::{Manner, admit};
 #[cfg(feature = "policy")]
 pub(crate) use set::MAX_REQUESTS;

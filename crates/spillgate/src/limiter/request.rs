@@ -103,7 +103,10 @@ impl<'a, L> Request<'a, L> {
 
     /// What gives back up to this request's cost from the charge that `receipt` names.
     pub(super) fn refunding(self, receipt: Receipt, limit: &Limit) -> (Self, Op) {
-        (self.cost(self.cost.min(receipt.cost)), receipt.refund(limit))
+        (
+            self.cost(self.cost.min(receipt.cost)),
+            receipt.refund(limit),
+        )
     }
 
     #[inline(always)]

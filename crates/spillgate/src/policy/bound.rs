@@ -17,12 +17,21 @@ pub(super) struct BoundRule {
     pub(super) tiers: Vec<BoundTier>,
     /// One limiter for each usage that the rule keeps for a key, whatever its plan.
     pub(super) usages: Vec<AsyncLimiter>,
+    /// As [`Rule::needs_answer`] and [`Rule::needs_ticket`] say.
+    pub(super) needs_answer: Option<&'static str>,
+    pub(super) needs_ticket: Option<&'static str>,
+    /// Every call of it is one plain request to the store.
+    pub(super) is_simple: bool,
     /// Outlives reloads, for as long as the rule keeps its name.
     pub(super) tallies: Arc<Tallies>,
 }
 
 pub(super) struct BoundTier {
+    /// Its place among the rule's tiers.
+    pub(super) position: usize,
     pub(super) limits: Vec<BoundLimit>,
+    /// The limit that a pause empties: that of the shortest period, and so not the day's budget.
+    pub(super) pace: usize,
     /// `RateLimit-Policy` when no other rule applies.
     pub(super) policy_header: HeaderValue,
     pub(super) may_hold: bool,
@@ -66,32 +75,31 @@ impl Rule {
 
 impl BoundRule {
     pub(super) fn new(rule: &Rule, store: &Store, tallies: Arc<Tallies>) -> Self {
-        let limiter = |limit| match store.limiter(&rule.name, limit) {
-            limiter if rule.is_leased => limiter.leased().expect("checked when the rule was read"),
-            limiter => limiter,
-        };
-        let usages = Vec::from_iter(rule.distinct_limits().into_iter().map(limiter));
+        let distinct = rule.distinct_limits();
+        // They are all made from one, so that they share its bans and pauses.
+        let origin = limiter_of(rule, store, distinct[0]);
+        let usages = Vec::from_iter(distinct.into_iter().map(|limit| origin.with_limit(limit)));
         let bind = |&limit: &Limit, is_alone: bool| {
-            let usage = usages
-                .iter()
-                .find(|usage| shares_usage(&usage.limit(), &limit));
             let label = if is_alone {
                 format!("\"{}\"", rule.name)
             } else {
-                format!("\"{}/{}\"", rule.name, span(limit.rate().period()))
+                format!("\"{}/{}\"", rule.name, span_of(&limit))
             };
             BoundLimit {
-                limiter: usage.expect("every limit has a usage").with_limit(limit),
+                limiter: origin.with_limit(limit),
                 limit,
                 max_delay: rule.max_delay_of(&limit),
-                policy_item: headers::policy_item(&label, limit.rate()),
+                policy_item: headers::policy_item(&label, &limit),
                 rejection_body: rejection::quota_body(&[&label], true),
                 label,
             }
         };
-        let tiers = rule.tiers.iter().map(|tier| {
+        let tiers = rule.tiers.iter().enumerate().map(|(position, tier)| {
             let limits = Vec::from_iter(tier.iter().map(|limit| bind(limit, tier.len() == 1)));
+            let slowness = |at: &usize| (tier[*at].is_concurrency(), tier[*at].rate().period());
             BoundTier {
+                position,
+                pace: (0..tier.len()).min_by_key(slowness).unwrap_or(0),
                 policy_header: headers::join(limits.iter().map(|l| &l.policy_item)),
                 may_hold: limits.iter().any(|limit| !limit.max_delay.is_zero()),
                 limits,
@@ -100,7 +108,39 @@ impl BoundRule {
         Self {
             tiers: tiers.collect(),
             usages,
+            needs_answer: rule.needs_answer(),
+            needs_ticket: rule.needs_ticket(),
+            is_simple: !rule.is_shadow
+                && !rule.has_blocks()
+                && rule.tiers.iter().all(|limits| limits.len() == 1),
             tallies,
         }
+    }
+}
+
+fn limiter_of(rule: &Rule, store: &Store, limit: Limit) -> AsyncLimiter {
+    const CHECKED: &str = "checked when the rule was read";
+    let mut limiter = store.limiter(&rule.name, limit);
+    if let Some(length) = rule.ban {
+        limiter = limiter.with_ban(length).expect(CHECKED);
+        if rule.counted.is_some() {
+            limiter = limiter.banning_on_evidence();
+        }
+    }
+    if rule.longest_pause.is_some() {
+        limiter = limiter.pausable();
+    }
+    match rule.is_leased {
+        true => limiter.leased().expect(CHECKED),
+        false => limiter,
+    }
+}
+
+/// What tells a limit from the rule's others, in its name.
+fn span_of(limit: &Limit) -> String {
+    match limit.season() {
+        _ if limit.is_concurrency() => "concurrency".to_owned(),
+        Some(season) if !season.has_fixed_days() => season.word().to_owned(),
+        _ => span(limit.rate().period()),
     }
 }

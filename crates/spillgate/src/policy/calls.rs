@@ -1,6 +1,8 @@
 //! Decisions asked for by rule name and key, with no HTTP request to match.
 
-use super::enforcer::{Charges, requests, settle_at_once};
+use std::time::Duration;
+
+use super::enforcer::{Charges, check_at_once, requests};
 use super::key::KeyText;
 use super::rule::Tier;
 use super::words::{quoted, suggest};
@@ -41,7 +43,8 @@ impl Enforcer {
     /// # Errors
     ///
     /// If the store fails. Also, with nothing charged, on an unknown rule or plan, an empty key, a
-    /// cost above [`Limit::MAX_COUNT`], two leaky buckets, or over 64 limits.
+    /// cost above [`Limit::MAX_COUNT`], two leaky buckets, over 64 limits, or a rule that
+    /// [needs a ticket](Rule::needs_ticket).
     pub async fn decide<K: AsRef<str>>(
         &self,
         calls: &[Call<'_, K>],
@@ -49,10 +52,15 @@ impl Enforcer {
     ) -> Result<Verdict<'_>, Error> {
         let (mut verdict, mut charges) = (Verdict::new(self), Charges::default());
         for call in calls {
-            self.add(&self.resolve(call)?, mode, &mut verdict, &mut charges);
+            self.add(
+                &self.checkable(call, mode)?,
+                mode,
+                &mut verdict,
+                &mut charges,
+            );
         }
-        if !settle_at_once(&charges, mode, &mut verdict) {
-            self.settle(&charges, mode, &mut verdict).await?;
+        if !check_at_once(&charges, mode, &mut verdict) {
+            self.ask_store(&charges, mode, &mut verdict).await?;
         }
         self.count_calls(calls, mode, &verdict);
         Ok(verdict)
@@ -75,12 +83,10 @@ impl Enforcer {
         let mut others = Vec::new();
         for (position, call) in calls.iter().enumerate() {
             let met = self
-                .resolve(call)
+                .checkable(call, Mode::Check)
                 .map_err(|cause| Error::invalid(format!("call {}: {cause}", position + 1)))?;
-            let is_simple =
-                |rule: &Rule| !rule.is_shadow && rule.tiers.iter().all(|limits| limits.len() == 1);
             match met.tier {
-                Tier::Limited(tier) if is_simple(met.rule) => {
+                Tier::Limited(tier) if self.rules[met.index].is_simple => {
                     let tier = &self.rules[met.index].tiers[tier];
                     simple.extend(requests(tier, &met, Mode::Check));
                     origins.push((met.index, call));
@@ -144,7 +150,8 @@ impl Enforcer {
             .is_some_and(|usage| !usage.store().is_memory())
     }
 
-    /// Forgets the key's usage under every limit and plan of the rule, and says whether it had any.
+    /// Forgets the key's usage under every limit and plan of the rule, lifts any ban or pause, and
+    /// says whether there was anything to forget.
     ///
     /// # Errors
     ///
@@ -156,6 +163,52 @@ impl Enforcer {
             had_usage |= usage.reset(&met.key).await?;
         }
         Ok(had_usage)
+    }
+
+    /// Lets no call with this key go ahead for `length`, on any node, as the rule's `pause` does on
+    /// a `Retry-After`. Returns the length, which the rule may have cut down.
+    ///
+    /// # Errors
+    ///
+    /// On an unknown rule or an empty key, or if the rule has no `pause`.
+    pub async fn pause<K: AsRef<str>>(
+        &self,
+        call: &Call<'_, K>,
+        length: Duration,
+    ) -> Result<Duration, Error> {
+        let met = self.resolve(call)?;
+        let Some(longest) = met.rule.longest_pause else {
+            let rule = quoted(call.rule);
+            return Err(Error::invalid(format!(
+                "rule {rule} cannot be paused: give it `pause = true`"
+            )));
+        };
+        let Tier::Limited(tier) = met.tier else {
+            return Ok(Duration::ZERO);
+        };
+        let (tier, length) = (&self.rules[met.index].tiers[tier], length.min(longest));
+        tier.limits[tier.pace]
+            .limiter
+            .pause(&met.key, length)
+            .await?;
+        Ok(length)
+    }
+
+    /// A check gives no ticket, so nothing could give back a slot or a charge that does not count.
+    #[inline]
+    fn checkable<'a, K: AsRef<str>>(
+        &'a self,
+        call: &Call<'a, K>,
+        mode: Mode,
+    ) -> Result<Match<'a>, Error> {
+        let met = self.resolve(call)?;
+        match self.rules[met.index].needs_ticket {
+            Some(option) if mode != Mode::Peek => Err(Error::invalid(format!(
+                "rule {} has `{option}`, so it must learn how the call ends: reserve, then settle",
+                quoted(call.rule)
+            ))),
+            _ => Ok(met),
+        }
     }
 
     #[inline]
@@ -194,7 +247,7 @@ impl Enforcer {
 }
 
 #[cold]
-fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+pub(super) fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
     let help = suggest(name, known);
     Error::invalid(format!("unknown {what} {}: {help}", quoted(name)))
 }

@@ -1,18 +1,21 @@
 //! The decision path: from the rules that something meets to a verdict.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::bound::{BoundRule, BoundTier};
 use super::rule::Tier;
+use super::tickets::Issuer;
 use super::verdict::{Met, Standing};
 use super::warnings::{self, Warnings};
-use super::{Match, Policy, RejectionWatcher, Rule, Verdict};
+use super::{Match, Policy, Refusal, RejectionWatcher, Rule, Tab, Verdict};
+use crate::algorithm::Op;
 use crate::http::HttpRequest;
-use crate::{AsyncLimiter, Decisions, Error, Request, Store};
+use crate::limiter::{Admission, Manner, admit};
+use crate::{AsyncLimiter, Error, Request, Store};
 
 /// How a decision treats a request that could pass if it waited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,10 +25,21 @@ pub enum Mode {
     /// Holds the caller until its turn, for at most each rule's `max_delay`. If that is not enough,
     /// or `max_held` requests are waiting already, it is rejected at once and not charged.
     Wait,
+    /// As [`Wait`](Self::Wait), for a caller that will see the response, and show it to the
+    /// verdict's [`Tab`]. In the other modes but `Peek`, a request is refused if it meets a rule
+    /// that [needs its answer](Rule::needs_answer).
+    Serve,
     /// Books the turn that [`Wait`](Self::Wait) would, but reports the delay and does not wait.
     Book,
     /// Says what [`Check`](Self::Check) would, and charges nothing.
     Peek,
+}
+
+impl Mode {
+    #[inline(always)]
+    fn waits(self) -> bool {
+        matches!(self, Self::Wait | Self::Serve)
+    }
 }
 
 /// One policy bound to a store. [`Gate::current`](super::Gate::current) lends it.
@@ -35,6 +49,9 @@ pub struct Enforcer {
     pub(super) policy: Policy,
     pub(super) rules: Vec<BoundRule>,
     pub(super) lasting: Arc<Lasting>,
+    pub(super) tickets: Issuer,
+    /// For tabs, which outlive the borrow that they were opened under.
+    pub(super) myself: Weak<Self>,
     #[cfg(feature = "tower")]
     pub(super) is_lone_limit: bool,
 }
@@ -56,10 +73,25 @@ pub(super) struct Charges<'e> {
     shadow: Vec<Request<'e, AsyncLimiter>>,
     may_hold: bool,
     meets_shadow: bool,
+    /// Something stays open after the decision, or would were it not a peek.
+    opens_tab: bool,
+    is_for_a_ticket: bool,
+    /// The caller will never see the response.
+    is_blind: bool,
+}
+
+impl Charges<'_> {
+    pub(super) fn for_a_ticket() -> Self {
+        Self {
+            opens_tab: true,
+            is_for_a_ticket: true,
+            ..Self::default()
+        }
+    }
 }
 
 impl Enforcer {
-    pub(super) fn new(policy: Policy, store: &Store, before: Option<&Self>) -> Self {
+    pub(super) fn new(policy: Policy, store: &Store, before: Option<&Self>) -> Arc<Self> {
         let bind = |rule: &Rule| {
             let tallies = before.and_then(|before| {
                 let position = before.policy.position_by_name.get(&rule.name)?;
@@ -67,13 +99,16 @@ impl Enforcer {
             });
             BoundRule::new(rule, store, tallies.unwrap_or_default())
         };
-        Self {
+        let rules = policy.rules.iter().map(bind).collect();
+        Arc::new_cyclic(|myself| Self {
             #[cfg(feature = "tower")]
             is_lone_limit: store.is_memory() && policy.is_lone_limit(),
-            rules: policy.rules.iter().map(bind).collect(),
+            rules,
+            tickets: Issuer::new(store),
+            myself: myself.clone(),
             lasting: before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting)),
             policy,
-        }
+        })
     }
 
     /// The policy that is enforced.
@@ -106,16 +141,16 @@ impl Enforcer {
         let (mut verdict, mut charges) = (Verdict::new(self), Charges::default());
         self.prepare(request, mode, observe, &mut verdict, &mut charges);
         self.watch(request, mode, &verdict);
-        if !settle_at_once(&charges, mode, &mut verdict) {
-            let settled = self.settle(&charges, mode, &mut verdict).await;
-            settled.inspect_err(|error| self.lasting.warnings.undecidable(error))?;
+        if !check_at_once(&charges, mode, &mut verdict) {
+            let asked = self.ask_store(&charges, mode, &mut verdict).await;
+            asked.inspect_err(|error| self.lasting.warnings.undecidable(error))?;
         }
         self.count_request(request, mode, &verdict);
         Ok(verdict)
     }
 
-    /// [`Mode::Wait`] with no future to keep. For a memory store only. `None`, with nothing
-    /// charged or counted, if the request meets a rule that may hold it.
+    /// [`Mode::Serve`] with no future to keep. For a memory store only. `None`, with nothing
+    /// charged or counted, if the request meets a rule that may hold it or needs its answer.
     ///
     /// The caller lends the verdict, because moving one costs as much as the decision.
     #[cfg(feature = "tower")]
@@ -128,22 +163,22 @@ impl Enforcer {
         use std::task::{Context, Poll, Waker};
 
         let mut charges = Charges::default();
-        self.prepare(request, Mode::Wait, |_| {}, verdict, &mut charges);
-        if charges.may_hold {
+        self.prepare(request, Mode::Serve, |_| {}, verdict, &mut charges);
+        if charges.may_hold || charges.opens_tab {
             return None;
         }
-        self.watch(request, Mode::Wait, verdict);
-        if settle_at_once(&charges, Mode::Wait, verdict) {
-            self.count_request(request, Mode::Wait, verdict);
+        self.watch(request, Mode::Serve, verdict);
+        if check_at_once(&charges, Mode::Serve, verdict) {
+            self.count_request(request, Mode::Serve, verdict);
             return Some(Ok(()));
         }
-        let polled = std::pin::pin!(self.settle(&charges, Mode::Wait, verdict))
+        let polled = std::pin::pin!(self.ask_store(&charges, Mode::Serve, verdict))
             .poll(&mut Context::from_waker(Waker::noop()));
-        let Poll::Ready(settled) = polled else {
+        let Poll::Ready(asked) = polled else {
             unreachable!("a memory store answers at the first poll");
         };
-        let settled = settled.map(|()| self.count_request(request, Mode::Wait, verdict));
-        Some(settled.inspect_err(|error| self.lasting.warnings.undecidable(error)))
+        let asked = asked.map(|()| self.count_request(request, Mode::Serve, verdict));
+        Some(asked.inspect_err(|error| self.lasting.warnings.undecidable(error)))
     }
 
     #[inline]
@@ -155,6 +190,7 @@ impl Enforcer {
         verdict: &mut Verdict<'e>,
         charges: &mut Charges<'e>,
     ) {
+        charges.is_blind = !matches!(mode, Mode::Serve | Mode::Peek);
         let matched = self.policy.for_each_match(request, |met| {
             observe(met);
             self.add(met, mode, verdict, charges);
@@ -175,7 +211,16 @@ impl Enforcer {
     ) {
         let is_shadow = met.rule.is_shadow;
         charges.meets_shadow |= is_shadow;
-        let standing = match (met.refusal, met.tier) {
+        let mut refusal = met.refusal;
+        if let Some(option) = self.rules[met.index].needs_answer
+            && !met.is_exempt()
+        {
+            match charges.is_blind {
+                true => refusal = Some(Refusal::NoAnswer(option)),
+                false => charges.opens_tab = true,
+            }
+        }
+        let standing = match (refusal, met.tier) {
             (Some(_), _) if is_shadow => Standing::ShadowRefusing,
             (Some(refusal), _) => {
                 verdict.refusal.get_or_insert((refusal, Some(met.index)));
@@ -223,7 +268,7 @@ impl Enforcer {
 
     /// Asks the store, and completes the verdict.
     #[inline]
-    pub(super) async fn settle(
+    pub(super) async fn ask_store(
         &self,
         charges: &Charges<'_>,
         mode: Mode,
@@ -234,52 +279,87 @@ impl Enforcer {
         }
         let requests = &charges.enforced[..];
         // The rare paths are boxed, so that the common one has a small future to move.
-        if !requests.is_empty() {
+        if charges.opens_tab || charges.may_hold && mode.waits() {
+            Box::pin(self.admit_enforced(charges, mode, verdict)).await?;
+        } else if !requests.is_empty() {
             let decisions = match mode {
                 Mode::Peek => AsyncLimiter::peek_all(requests).await,
-                Mode::Wait if charges.may_hold => Box::pin(self.hold(requests)).await,
                 _ => AsyncLimiter::check_all(requests).await,
             };
             verdict.enforced = decisions?.0;
         }
         if charges.meets_shadow {
-            Box::pin(self.settle_shadows(&charges.shadow, mode, verdict)).await;
+            Box::pin(self.decide_shadows(charges, mode, verdict)).await;
         }
         Ok(())
     }
 
-    async fn hold(&self, requests: &[Request<'_, AsyncLimiter>]) -> Result<Decisions, Error> {
+    async fn admit_enforced(
+        &self,
+        charges: &Charges<'_>,
+        mode: Mode,
+        verdict: &mut Verdict<'_>,
+    ) -> Result<(), Error> {
+        let requests = &charges.enforced[..];
+        let manner = Manner {
+            op: if mode == Mode::Peek {
+                Op::Peek
+            } else {
+                Op::Check
+            },
+            waits: charges.may_hold && mode.waits(),
+            needs_receipts: charges.is_for_a_ticket,
+        };
+        let mut admission = match manner.waits {
+            true => self.hold(requests, manner).await?,
+            false => admit(requests, manner).await?,
+        };
+        if charges.opens_tab && mode != Mode::Peek && admission.decisions.is_allowed() {
+            let mut tab = Tab::new(self);
+            tab.add(verdict.enforced_rules(), requests, &mut admission);
+            verdict.tab = Some(Box::new(tab));
+        }
+        verdict.enforced = admission.decisions.0;
+        Ok(())
+    }
+
+    async fn hold(
+        &self,
+        requests: &[Request<'_, AsyncLimiter>],
+        manner: Manner,
+    ) -> Result<Admission, Error> {
         let most = self.policy.settings.max_held;
         if let Some(_place) = Place::take(&self.lasting.held, most) {
-            return AsyncLimiter::wait_all(requests).await;
+            return admit(requests, manner).await;
         }
         self.lasting.warnings.queue_is_full(most);
         let impatient = requests
             .iter()
             .map(|request| request.max_wait(Duration::ZERO));
-        AsyncLimiter::check_all(&impatient.collect::<Requests<'_>>()).await
+        admit(&impatient.collect::<Requests<'_>>(), manner).await
     }
 
     /// Each shadow rule is decided as if it alone were added to the enforced ones: it is charged
     /// only for what those admit. Nothing here, not even a failure, reaches the client.
-    async fn settle_shadows(
-        &self,
-        mut requests: &[Request<'_, AsyncLimiter>],
-        mode: Mode,
-        verdict: &mut Verdict<'_>,
-    ) {
+    async fn decide_shadows(&self, charges: &Charges<'_>, mode: Mode, verdict: &mut Verdict<'_>) {
         let may_charge = mode != Mode::Peek && verdict.is_allowed();
-        for met in &verdict.met {
+        let manner = Manner {
+            needs_receipts: charges.is_for_a_ticket,
+            ..Manner::of(if may_charge { Op::Check } else { Op::Peek })
+        };
+        let mut requests = &charges.shadow[..];
+        for (position, met) in verdict.met.iter().enumerate() {
             let would_reject = match met.standing {
                 Standing::Shadow(tier) => {
                     let own;
                     (own, requests) = requests.split_at(tier.limits.len());
-                    let decisions = if may_charge {
-                        AsyncLimiter::check_all(own).await
-                    } else {
-                        AsyncLimiter::peek_all(own).await
-                    };
-                    let decision = decisions.ok().map(|decisions| decisions.overall());
+                    let mut admission = admit(own, manner).await.ok();
+                    if let (Some(tab), Some(admission)) = (&mut verdict.tab, &mut admission)
+                        && admission.decisions.is_allowed()
+                    {
+                        tab.add([(position, met.index, tier)].into_iter(), own, admission);
+                    }
+                    let decision = admission.map(|it| it.decisions.overall());
                     verdict.shadow.push(decision);
                     decision.is_some_and(|decision| !decision.is_allowed())
                 }
@@ -293,18 +373,14 @@ impl Enforcer {
     }
 }
 
-/// Settles the commonest case, one limit in memory, without the cost of a set or a future. Returns
+/// Decides the commonest case, one limit in memory, without the cost of a set or a future. Returns
 /// whether it did.
 #[inline(always)]
-pub(super) fn settle_at_once(charges: &Charges<'_>, mode: Mode, verdict: &mut Verdict<'_>) -> bool {
-    let is_plain_check = match mode {
-        Mode::Check | Mode::Book => true,
-        Mode::Wait => !charges.may_hold,
-        Mode::Peek => false,
-    };
+pub(super) fn check_at_once(charges: &Charges<'_>, mode: Mode, verdict: &mut Verdict<'_>) -> bool {
+    let is_plain_check = mode != Mode::Peek && !(mode.waits() && charges.may_hold);
     if let [request] = &charges.enforced[..]
         && is_plain_check
-        && !charges.meets_shadow
+        && !(charges.meets_shadow || charges.opens_tab)
         && verdict.refusal.is_none()
         && let Some(decision) = request.check_in_memory()
     {
@@ -321,9 +397,14 @@ pub(super) fn requests<'e>(
     mode: Mode,
 ) -> impl Iterator<Item = Request<'e, AsyncLimiter>> {
     tier.limits.iter().map(move |limit| {
-        let request = limit.limiter.request(&met.key).cost(met.cost);
+        let cost = if limit.limit.is_concurrency() {
+            1
+        } else {
+            met.cost
+        };
+        let request = limit.limiter.request(&met.key).cost(cost);
         match mode {
-            Mode::Wait | Mode::Book => request.max_delay(limit.max_delay),
+            Mode::Wait | Mode::Serve | Mode::Book => request.max_delay(limit.max_delay),
             Mode::Check | Mode::Peek => request,
         }
     })

@@ -29,7 +29,7 @@ impl Gate {
     /// Enforces `policy`, keeping usage in `store`.
     pub fn new(policy: Policy, store: Store) -> Self {
         let inner = Inner {
-            enforcer: ArcSwap::from_pointee(Enforcer::new(policy, &store, None)),
+            enforcer: ArcSwap::new(Enforcer::new(policy, &store, None)),
             store,
             reloading: Mutex::new(()),
         };
@@ -57,7 +57,7 @@ impl Gate {
         let old = inner.enforcer.load_full();
         let changes = Changes::between(old.policy(), &policy);
         let new = Enforcer::new(policy, &inner.store, Some(&old));
-        inner.enforcer.store(Arc::new(new));
+        inner.enforcer.store(new);
         changes
     }
 
@@ -128,6 +128,9 @@ impl Changes {
                 if !(has_same_key && kept.iter().any(|old| shares_usage(old, &limit))) {
                     afresh.push(format!("{} at {limit}", rule.name));
                 }
+            }
+            if before.ban.is_some() && rule.ban.is_some() && before.ban != rule.ban {
+                afresh.push(format!("the bans of {}", rule.name));
             }
         }
         if old.ipv6_prefix() != new.ipv6_prefix() {

@@ -25,6 +25,8 @@ impl Policy {
             && rule.conditions.is_empty()
             && rule.max_delay().is_zero()
             && !rule.is_shadow
+            && !rule.has_blocks()
+            && rule.needs_answer().is_none()
             && rule.cost.header.is_none()
             && rule.plans.is_empty()
             && rule.overrides.is_empty()

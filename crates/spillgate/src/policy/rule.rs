@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use http::StatusCode;
 use http::header::{COOKIE, HeaderName};
 
 use super::conditions::Conditions;
@@ -34,6 +36,29 @@ pub struct Rule {
     pub(super) exempt_networks: NetworkSet,
     pub(super) is_shadow: bool,
     pub(super) is_leased: bool,
+    /// The response header with the real cost, for which `cost` is then an estimate.
+    pub(super) settled_by: Option<HeaderName>,
+    /// The answers that count, unless all do.
+    pub(super) counted: Option<Statuses>,
+    pub(super) ban: Option<Duration>,
+    /// Set if the service's `Retry-After` pauses the key.
+    pub(super) longest_pause: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Statuses(pub(super) Vec<RangeInclusive<u16>>);
+
+impl fmt::Display for Statuses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = self
+            .0
+            .iter()
+            .map(|range| match (range.start(), range.end()) {
+                (first, last) if first == last => first.to_string(),
+                (first, last) => format!("{first}-{last}"),
+            });
+        f.write_str(&list(&Vec::from_iter(each), ", "))
+    }
 }
 
 /// Which of a rule's sets of limits applies to a client.
@@ -133,6 +158,10 @@ impl Rule {
             exempt_networks: NetworkSet::default(),
             is_shadow: false,
             is_leased: false,
+            settled_by: None,
+            counted: None,
+            ban: None,
+            longest_pause: None,
         }
     }
 
@@ -167,6 +196,34 @@ impl Rule {
     /// The parts of a request that the rule reads.
     pub fn needs(&self) -> Needs {
         Needs::of([self])
+    }
+
+    /// The option, if it has one, by which the rule must learn how each request ended: `count`,
+    /// `concurrency`, `settle` or `pause`.
+    pub fn needs_answer(&self) -> Option<&'static str> {
+        (self.needs_ticket())
+            .or(self.settled_by.as_ref().map(|_| "settle"))
+            .or(self.longest_pause.map(|_| "pause"))
+    }
+
+    /// The option, if it has one, that a caller cannot honour with a plain check.
+    pub fn needs_ticket(&self) -> Option<&'static str> {
+        (self.counted.as_ref().map(|_| "count")).or(self.has_concurrency().then_some("concurrency"))
+    }
+
+    pub(super) fn has_concurrency(&self) -> bool {
+        self.tiers.iter().flatten().any(Limit::is_concurrency)
+    }
+
+    /// Whether a request that got this answer stays charged.
+    pub(super) fn counts(&self, status: StatusCode) -> bool {
+        let has = |counted: &Statuses| counted.0.iter().any(|it| it.contains(&status.as_u16()));
+        self.counted.as_ref().is_none_or(has)
+    }
+
+    /// Whether each decision must also ask if the key is banned or paused.
+    pub(super) fn has_blocks(&self) -> bool {
+        self.ban.is_some() || self.longest_pause.is_some()
     }
 
     pub(super) fn max_delay_of(&self, limit: &Limit) -> Duration {
@@ -240,6 +297,18 @@ impl fmt::Display for Rule {
         }
         if let Some(name) = &self.cost.header {
             write!(f, "; a trusted proxy may set the cost in {name}")?;
+        }
+        if let Some(name) = &self.settled_by {
+            write!(f, "; settles at the cost in the response's {name}")?;
+        }
+        if let Some(statuses) = &self.counted {
+            write!(f, "; counts only answers with status {statuses}")?;
+        }
+        if let Some(ban) = self.ban {
+            write!(f, "; bans a key that goes over for {}", span(ban))?;
+        }
+        if let Some(longest) = self.longest_pause {
+            write!(f, "; pauses on Retry-After for up to {}", span(longest))?;
         }
         if !self.max_delay().is_zero() {
             write!(f, "; holds a request up to {}", span(self.max_delay()))?;

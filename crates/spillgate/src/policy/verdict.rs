@@ -6,7 +6,7 @@ use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::bound::{BoundLimit, BoundTier};
-use super::{Enforcer, Rule};
+use super::{Enforcer, Rule, Tab};
 use crate::Decision;
 use crate::decision::DecisionList;
 use crate::http::headers::{self, StateItem, whole_seconds};
@@ -24,6 +24,7 @@ pub struct Verdict<'e> {
     pub(super) shadow: Vec<Option<Decision>>,
     /// With the position of the rule that refused, if it was one rule.
     pub(super) refusal: Option<(Refusal, Option<usize>)>,
+    pub(super) tab: Option<Box<Tab>>,
 }
 
 #[derive(Clone, Copy)]
@@ -86,12 +87,17 @@ pub enum Refusal {
     NoAddress,
     /// A rule needs a part of the request, and the proxy did not send this header.
     NotDescribed(&'static str),
+    /// A rule has this option, which needs the service's answer, and this way in never sees that.
+    NoAnswer(&'static str),
 }
 
 impl Refusal {
     /// Whether the set-up is wrong, rather than the request.
     pub(super) fn is_our_fault(self) -> bool {
-        matches!(self, Self::NoAddress | Self::NotDescribed(_))
+        matches!(
+            self,
+            Self::NoAddress | Self::NotDescribed(_) | Self::NoAnswer(_)
+        )
     }
 
     pub(super) fn explained_for(self, rule: &Rule) -> String {
@@ -102,6 +108,7 @@ impl Refusal {
                 format!("{self} ({})", rule.key_in_words())
             }
             (Self::BadCost, Some(name)) => format!("{self} (header {name})"),
+            (Self::NoAnswer(_), _) => format!("{self} (rule {})", rule.name),
             _ => self.to_string(),
         }
     }
@@ -114,6 +121,10 @@ impl fmt::Display for Refusal {
             Self::AmbiguousKey => f.write_str("the request gives two different values for its key"),
             Self::BadCost => f.write_str("the request's cost is not a whole number up to 10^12"),
             Self::NoAddress => f.write_str("the rate limiter cannot learn the client's address"),
+            Self::NoAnswer(option) => write!(
+                f,
+                "a rule has `{option}`, which needs the service's response, and forward-auth never sees that"
+            ),
             Self::NotDescribed(header) => {
                 write!(
                     f,
@@ -133,6 +144,7 @@ impl<'e> Verdict<'e> {
             enforced: DecisionList::new(),
             shadow: Vec::new(),
             refusal: None,
+            tab: None,
         }
     }
 
@@ -153,6 +165,13 @@ impl<'e> Verdict<'e> {
     #[inline]
     pub fn refusal(&self) -> Option<Refusal> {
         self.refusal.map(|(refusal, _)| refusal)
+    }
+
+    /// What the request leaves open, if it was admitted in [`Mode::Serve`](super::Mode::Serve) and
+    /// met a rule that [needs its answer](Rule::needs_answer).
+    #[inline]
+    pub fn take_tab(&mut self) -> Option<Tab> {
+        self.tab.take().map(|tab| *tab)
     }
 
     /// Each rule that the request met, in order.
@@ -292,6 +311,14 @@ impl<'e> Verdict<'e> {
             }
         };
         Rejection::over_quota(body, headers)
+    }
+
+    /// Each enforced rule: its position here and in the policy, and its limits.
+    pub(super) fn enforced_rules(&self) -> impl Iterator<Item = (usize, usize, &'e BoundTier)> {
+        (self.met.iter().enumerate()).filter_map(|(position, met)| match met.standing {
+            Standing::Enforced(tier) => Some((position, met.index, tier)),
+            _ => None,
+        })
     }
 
     fn limits(&self) -> impl Iterator<Item = (&'e BoundLimit, &Decision)> {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use http::HeaderName;
 use thread_local::ThreadLocal;
 
 use super::{Policy, Refusal, Rule};
@@ -64,6 +65,7 @@ pub(super) struct Warnings {
     incomplete_request: Tally,
     full_queue: Tally,
     undecidable: Tally,
+    bad_reported_cost: Tally,
 }
 
 impl Warnings {
@@ -104,9 +106,21 @@ impl Warnings {
                 Refusal::NoAddress => {
                     ". With axum, serve the router with into_make_service_with_connect_info::<SocketAddr>(); with tonic, turn on spillgate's `tonic` feature; with hyper, call RateLimitLayer::for_peer"
                 }
+                Refusal::NoAnswer(_) => {
+                    ". Serve those requests through the proxy or the layer, or give the rule a `match` that leaves them out"
+                }
                 _ => "",
             };
             tracing::error!("requests are being refused: {refusal}{mend}");
+        }
+    }
+
+    pub(super) fn bad_reported_cost(&self, rule: &Rule, header: &HeaderName) {
+        if self.bad_reported_cost.add(1).is_some() {
+            tracing::warn!(
+                rule = rule.name,
+                "the service sent a {header} that is not a whole number up to 10^12, so the estimate stays charged"
+            );
         }
     }
 

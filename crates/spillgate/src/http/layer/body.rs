@@ -7,6 +7,9 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
+use crate::http::TabBody;
+use crate::policy::Tab;
+
 pin_project! {
     /// The body of a response from [`RateLimit`](super::RateLimit).
     #[derive(Debug)]
@@ -22,7 +25,7 @@ pin_project! {
     enum Source<B> {
         Service {
             #[pin]
-            body: B,
+            body: TabBody<B>,
         },
         Rejection {
             // Boxed, so that an admitted request's response is no larger for the wrapping.
@@ -33,7 +36,8 @@ pin_project! {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn passed(body: B) -> Self {
+    pub(super) fn passed(body: B, tab: Option<Tab>) -> Self {
+        let body = TabBody::new(body, tab);
         Self {
             source: Source::Service { body },
         }

@@ -9,6 +9,7 @@ use axum::extract::OriginalUri;
 use bytes::Bytes;
 
 use http::{HeaderMap, Request, Response};
+use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
@@ -17,7 +18,7 @@ use crate::Error;
 use crate::http::headers::Quota;
 use crate::http::request::CustomKey;
 use crate::http::{HttpRequest, RateLimitHeaders, Rejection};
-use crate::policy::{Current, Enforcer, Mode, Policy, Verdict};
+use crate::policy::{Current, Enforcer, Mode, Policy, Tab, Verdict};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -63,12 +64,13 @@ impl<S> RateLimit<S> {
     }
 }
 
-/// The headers for the service's response, or the response to send in its place.
-type Answer = Result<RateLimitHeaders, Box<Response<Bytes>>>;
+/// What to do with the service's response, or the response to send in its place.
+type Answer = Result<Report, Box<Response<Bytes>>>;
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
 where
     S: Service<Request<B>, Response = Response<R>> + Clone,
+    R: Body,
 {
     type Response = Response<ResponseBody<R>>;
     type Error = S::Error;
@@ -161,15 +163,19 @@ impl Shared {
         caller: Caller,
     ) -> (Answer, Request<()>) {
         let view = caller.view(&head, enforcer.policy());
-        let verdict = enforcer.decide_request(&view, Mode::Wait).await;
-        (self.answer(verdict.as_ref(), head.headers()), head)
+        let mut verdict = enforcer.decide_request(&view, Mode::Serve).await;
+        let answer = match verdict.as_mut().ok().and_then(Verdict::take_tab) {
+            Some(tab) => Ok(Report::Tab(Some(tab))),
+            None => self.answer(verdict.as_ref(), head.headers()),
+        };
+        (answer, head)
     }
 
     #[inline(always)]
     fn answer(&self, verdict: Result<&Verdict<'_>, &Error>, request: &HeaderMap) -> Answer {
         let rejection = match verdict {
             Ok(verdict) => match verdict.rejection() {
-                None => return Ok(verdict.headers()),
+                None => return Ok(Report::Headers(verdict.headers())),
                 Some(rejection) => rejection,
             },
             Err(error) => error.clone().into(),
@@ -214,6 +220,10 @@ pin_project! {
             response: S::Future,
             report: Report,
         },
+        Settling {
+            work: Pin<Box<dyn Future<Output = (HeaderMap, Option<Tab>)> + Send>>,
+            response: Option<Box<S::Response>>,
+        },
         Rejected {
             response: Box<Response<Bytes>>,
         },
@@ -224,25 +234,17 @@ pin_project! {
 enum Report {
     Lone(Current, Quota),
     Headers(RateLimitHeaders),
-}
-
-impl Report {
-    #[inline]
-    fn add_to(&mut self, response: &mut HeaderMap) {
-        match self {
-            Self::Lone(enforcer, quota) => enforcer.report_lone(*quota, response),
-            Self::Headers(headers) => std::mem::take(headers).apply(response),
-        }
-    }
+    /// It gives the headers once it has seen the response.
+    Tab(Option<Tab>),
 }
 
 impl<S: Service<Request<B>>, B> State<S, B> {
     #[inline(always)]
     fn after(answer: Answer, service: &mut S, request: Request<B>) -> Self {
         match answer {
-            Ok(headers) => Self::Admitted {
+            Ok(report) => Self::Admitted {
                 response: service.call(request),
-                report: Report::Headers(headers),
+                report,
             },
             Err(response) => Self::Rejected { response },
         }
@@ -262,6 +264,7 @@ impl<S: Service<Request<B>>, B> State<S, B> {
 impl<S, B, R> Future for ResponseFuture<S, B>
 where
     S: Service<Request<B>, Response = Response<R>>,
+    R: Body,
 {
     type Output = Result<Response<ResponseBody<R>>, S::Error>;
 
@@ -271,16 +274,59 @@ where
         if matches!(*state, State::Deciding { .. }) {
             ready!(state.as_mut().poll_decision(cx));
         }
-        match state.project() {
-            Projected::Admitted { response, report } => {
-                let mut response = ready!(response.poll(cx))?.map(ResponseBody::passed);
-                report.add_to(response.headers_mut());
-                Poll::Ready(Ok(response))
+        if let Projected::Admitted { response, report } = state.as_mut().project() {
+            let mut response = ready!(response.poll(cx))?;
+            let headers = response.headers_mut();
+            match report {
+                Report::Lone(enforcer, quota) => enforcer.report_lone(*quota, headers),
+                Report::Headers(own) => std::mem::take(own).apply(headers),
+                Report::Tab(tab) => {
+                    let settling = State::settling(tab.take().expect("it is shown once"), response);
+                    state.set(settling);
+                    return state.poll_own_answer(cx);
+                }
+            }
+            return Poll::Ready(Ok(response.map(|body| ResponseBody::passed(body, None))));
+        }
+        state.poll_own_answer(cx)
+    }
+}
+
+impl<S, B, R> State<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    R: Body,
+{
+    #[inline(never)]
+    fn settling(tab: Tab, mut response: Response<R>) -> Self {
+        let (status, has_body) = (response.status(), !response.body().is_end_stream());
+        let mut headers = std::mem::take(response.headers_mut());
+        Self::Settling {
+            work: Box::pin(async move {
+                let tab = tab.answered(status, &mut headers, has_body).await;
+                (headers, tab)
+            }),
+            response: Some(Box::new(response)),
+        }
+    }
+
+    /// Polls a state in which the service has no more part.
+    #[inline]
+    fn poll_own_answer(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResponseBody<R>>, S::Error>> {
+        match self.project() {
+            Projected::Settling { work, response } => {
+                let (headers, tab) = ready!(work.as_mut().poll(cx));
+                let mut response = *response.take().expect("a response comes once");
+                *response.headers_mut() = headers;
+                Poll::Ready(Ok(response.map(|body| ResponseBody::passed(body, tab))))
             }
             Projected::Rejected { response } => Poll::Ready(Ok(
                 std::mem::take(&mut **response).map(ResponseBody::rejected)
             )),
-            Projected::Deciding { .. } => unreachable!("the decision has come"),
+            _ => unreachable!("the decision and the service's response have come"),
         }
     }
 }

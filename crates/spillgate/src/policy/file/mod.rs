@@ -1,5 +1,6 @@
 //! Reading a policy from TOML.
 
+mod budgets;
 mod conditions;
 mod limits;
 mod node;

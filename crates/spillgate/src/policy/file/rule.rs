@@ -3,7 +3,7 @@
 use http::HeaderName;
 
 use super::node::{Node, Parsed, Value};
-use super::{conditions, limits};
+use super::{budgets, conditions, limits};
 use crate::http::Network;
 use crate::limit::choose;
 use crate::policy::key::{KeySource, header_name};
@@ -11,7 +11,7 @@ use crate::policy::rule::{Cost, Rule, Tier};
 use crate::policy::words::{quoted, suggest};
 use crate::{Algorithm, Limit, parse_duration};
 
-pub(super) const FIELDS: [&str; 18] = [
+pub(super) const FIELDS: [&str; 25] = [
     "name",
     "match",
     "key",
@@ -30,6 +30,13 @@ pub(super) const FIELDS: [&str; 18] = [
     "exempt_networks",
     "shadow",
     "sync",
+    "timezone",
+    "concurrency",
+    "concurrency_timeout",
+    "settle",
+    "count",
+    "ban",
+    "pause",
 ];
 
 pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
@@ -64,7 +71,10 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
         table.get(name).ok_or_else(cause)
     };
     let name = name(required("name", "\"login\"")?)?;
-    let limits = limits::of_rule(table, required("limit", "\"100/min\"")?)?;
+    let limits = limits::of_rule(table)?;
+    if limits.is_empty() {
+        required("limit", "\"100/min\"")?;
+    }
 
     let mut rule = Rule::new(name, limits);
     rule.conditions = table.read("match", conditions::read)?.unwrap_or_default();
@@ -86,6 +96,8 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
     }
     read_plans(table, &mut rule)?;
     read_overrides(table, &mut rule)?;
+    limits::ensure_options_used(table, &rule.tiers)?;
+    budgets::read(table, &mut rule)?;
     if rule.conditions.descriptor.is_some() {
         suits_envoy(table, &rule)?;
     }
@@ -104,6 +116,11 @@ fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
     if rule.tiers.iter().flatten().any(is_leaky) {
         return Err(table.get("algorithm").unwrap_or(table).fault_here(format!(
             "{HOLDS_NOTHING}: use token-bucket, which admits the same requests as leaky-bucket"
+        )));
+    }
+    if let Some(option) = rule.needs_answer() {
+        return Err(table.get(option).unwrap_or(table).fault_here(format!(
+            "`{option}` needs the service's response, and Envoy's rate limit service never sees that"
         )));
     }
     if table.get("key").is_none() {
@@ -133,7 +150,12 @@ fn is_leased(node: &Node, rule: &Rule) -> Parsed<bool> {
     for limit in rule.tiers.iter().flatten().filter(|_| is_leased) {
         limit.ensure_leasable().map_err(|cause| node.fault(cause))?;
     }
-    Ok(is_leased)
+    match rule.needs_answer().or(rule.ban.map(|_| "ban")) {
+        Some(option) if is_leased => Err(node.fault(format!(
+            "a rule with `{option}` must ask the store about every request, so it cannot be leased"
+        ))),
+        _ => Ok(is_leased),
+    }
 }
 
 /// Names go into headers, metrics and stores, so they keep to characters that are safe in all.
@@ -194,7 +216,7 @@ fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
     // A limit of zero is meant to reject everything.
     match limits
         .iter()
-        .find(|l| (1..cost.fixed).contains(&l.capacity()))
+        .find(|l| !l.is_concurrency() && (1..cost.fixed).contains(&l.capacity()))
     {
         Some(limit) => Err(node.fault(format!(
             "no request could ever pass: {} is more than the {} that the limit holds",
@@ -234,7 +256,9 @@ fn read_plans(table: &Node, rule: &mut Rule) -> Parsed<()> {
 fn read_overrides(table: &Node, rule: &mut Rule) -> Parsed<()> {
     for entry in table.read("overrides", Node::fields)?.unwrap_or_default() {
         let value = entry.renamed("overrides");
-        if matches!(value.value, Value::Table(_)) && value.get("rate").is_none() {
+        if matches!(value.value, Value::Table(_))
+            && value.get("rate").or(value.get("concurrency")).is_none()
+        {
             return Err(
                 value.fault("expected a plan or a limit; put a key that has dots in quotes")
             );
@@ -261,7 +285,8 @@ fn tier(table: &Node, node: &Node, rule: &mut Rule) -> Parsed<Tier> {
     if node.text().is_ok_and(is_unlimited) {
         return Ok(Tier::Unlimited);
     }
-    Ok(rule.add_tier(limits::of_plan(table, node)?))
+    let limits = limits::of_plan(table, node, rule.limits())?;
+    Ok(rule.add_tier(limits))
 }
 
 fn is_unlimited(text: &str) -> bool {

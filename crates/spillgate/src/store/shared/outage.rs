@@ -146,7 +146,8 @@ impl Fallback {
     /// The request as this node enforces it by itself.
     pub fn stand_in(&self, Member { item, .. }: &Member) -> Item {
         let mut limit = item.terms.limit;
-        let (OnStoreError::Share(percent), false) = (self.policy, limit.role == Role::Marker) else {
+        let (OnStoreError::Share(percent), false) = (self.policy, limit.role == Role::Marker)
+        else {
             return *item;
         };
         for units in [&mut limit.rate.count, &mut limit.capacity] {

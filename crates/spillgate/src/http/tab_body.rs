@@ -1,0 +1,116 @@
+//! A response's body that keeps a request's [`Tab`] open until it ends.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use crate::policy::Tab;
+
+pin_project! {
+    /// Holds a request's concurrency slots while `B` streams, and settles by its trailers.
+    ///
+    /// The last frame waits until the store has the slots back, so that the client's next request
+    /// finds them free on any node. If the client leaves, dropping the body frees them.
+    pub struct TabBody<B> {
+        #[pin]
+        body: B,
+        ending: Option<Box<Ending>>,
+    }
+}
+
+enum Ending {
+    Open(Tab),
+    Closing {
+        /// The lock is never taken. It keeps the body `Sync`, as some frameworks need.
+        work: Mutex<Pin<Box<dyn Future<Output = ()> + Send>>>,
+        last: Option<Frame<Bytes>>,
+    },
+}
+
+impl<B> TabBody<B> {
+    /// `tab` is what [`Tab::answered`] returned. With `None`, this is just `body`.
+    #[inline]
+    pub fn new(body: B, tab: Option<Tab>) -> Self {
+        let ending = tab.map(|tab| Box::new(Ending::Open(tab)));
+        Self { body, ending }
+    }
+}
+
+impl<B: Body<Data = Bytes>> TabBody<B> {
+    #[inline(never)]
+    fn poll_to_end(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let mut this = self.project();
+        if let Some(Ending::Open(_)) = this.ending.as_deref() {
+            let last = match ready!(this.body.as_mut().poll_frame(cx)).transpose() {
+                Ok(Some(frame)) if frame.is_data() && !this.body.is_end_stream() => {
+                    return Poll::Ready(Some(Ok(frame)));
+                }
+                Ok(last) => last,
+                Err(error) => {
+                    *this.ending = None;
+                    return Poll::Ready(Some(Err(error)));
+                }
+            };
+            if let Some(Ending::Open(tab)) = this.ending.take().map(|ending| *ending) {
+                let trailers = last.as_ref().and_then(Frame::trailers_ref);
+                let work = Box::pin(tab.close(trailers.cloned().unwrap_or_default()));
+                let work = Mutex::new(work as Pin<Box<_>>);
+                *this.ending = Some(Box::new(Ending::Closing { work, last }));
+            }
+        }
+        let Some(Ending::Closing { work, last }) = this.ending.as_deref_mut() else {
+            unreachable!("an open tab has begun to close");
+        };
+        let work = work.get_mut().unwrap_or_else(PoisonError::into_inner);
+        ready!(work.as_mut().poll(cx));
+        let last = last.take();
+        *this.ending = None;
+        Poll::Ready(last.map(Ok))
+    }
+}
+
+impl<B: Body<Data = Bytes>> Body for TabBody<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        match self.ending {
+            None => self.project().body.poll_frame(cx),
+            Some(_) => self.poll_to_end(cx),
+        }
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        self.ending.is_none() && self.body.is_end_stream()
+    }
+
+    #[inline]
+    fn size_hint(&self) -> SizeHint {
+        match self.ending.as_deref() {
+            Some(Ending::Closing { last, .. }) => {
+                let data = last.as_ref().and_then(Frame::data_ref);
+                SizeHint::with_exact(data.map_or(0, |data| data.len() as u64))
+            }
+            _ => self.body.size_hint(),
+        }
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for TabBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TabBody").field(&self.body).finish()
+    }
+}

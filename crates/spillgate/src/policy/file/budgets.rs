@@ -1,0 +1,82 @@
+//! Reading the options of a rule that reach beyond one decision: `settle`, `count`, `ban`, `pause`.
+
+use std::time::Duration;
+
+use super::node::{Node, Parsed};
+use crate::http::LONGEST_PAUSE;
+use crate::policy::key::KeySource;
+use crate::policy::rule::{Rule, Statuses};
+use crate::policy::words::quoted;
+use crate::{Limit, Rate, parse_duration};
+
+/// Reads them into `rule`, whose limits and plans are known.
+pub(super) fn read(table: &Node, rule: &mut Rule) -> Parsed<()> {
+    rule.settled_by = table.read("settle", |node| match node.parse() {
+        Ok(KeySource::Header(name)) => Ok(name),
+        _ => Err(node.fault("expected \"header:NAME\", the response header with the real cost")),
+    })?;
+    rule.counted = table.read("count", statuses)?;
+    rule.ban = table.read("ban", length)?;
+    rule.longest_pause = (table.read("pause", |node| match node.boolean() {
+        Ok(pauses) => Ok(pauses.then_some(LONGEST_PAUSE)),
+        Err(_) => length(node).map(Some),
+    })?)
+    .flatten();
+
+    let rates = || {
+        rule.tiers
+            .iter()
+            .flatten()
+            .filter(|it| !it.is_concurrency())
+    };
+    for name in ["settle", "count", "ban", "max_delay", "cost"] {
+        match table.get(name) {
+            Some(node) if rates().next().is_none() => {
+                return Err(
+                    node.fault("it applies to a `limit`, and the rule has only `concurrency`")
+                );
+            }
+            Some(node) if matches!(name, "settle" | "count") => {
+                (rates().try_for_each(Limit::ensure_settleable)).map_err(|it| node.fault(it))?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn length(node: &Node) -> Parsed<Duration> {
+    let length = node.parse_with(parse_duration)?;
+    match Rate::new(0, length) {
+        Ok(_) => Ok(length),
+        Err(_) => Err(node.fault("must be from 1ms to 366days")),
+    }
+}
+
+/// `{ status = [401, "5xx", "400-404"] }`.
+fn statuses(count: &Node) -> Parsed<Statuses> {
+    let expected = || count.fault("expected the answers that count, as in { status = [401, 403] }");
+    count.fields().map_err(|_| expected())?;
+    count.expect_fields(&["status"], |_| None)?;
+    let items = count.get("status").ok_or_else(expected)?.some_items()?;
+    let ranges = items.iter().map(|item| {
+        item.parse_with(|text| {
+            let lower = text.to_ascii_lowercase();
+            let (first, last) = match lower.strip_suffix("xx") {
+                Some(class) => (format!("{class}00"), format!("{class}99")),
+                None => {
+                    let (first, last) = lower.split_once('-').unwrap_or((&lower, &lower));
+                    (first.trim().to_owned(), last.trim().to_owned())
+                }
+            };
+            match (first.parse(), last.parse()) {
+                (Ok(first @ 100..=599), Ok(last @ 100..=599)) if first <= last => Ok(first..=last),
+                _ => Err(format!(
+                    "{} is not a status such as 401, \"4xx\" or \"500-504\"",
+                    quoted(text)
+                )),
+            }
+        })
+    });
+    ranges.collect::<Parsed<_>>().map(Statuses)
+}

@@ -1,0 +1,227 @@
+//! What an admitted request leaves open until its answer is known: estimates, charges that may not
+//! count, and concurrency slots.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::{HeaderMap, StatusCode};
+
+use super::bound::{BoundLimit, BoundTier};
+use super::verdict::{Met, Standing};
+use super::{Enforcer, Rule, Verdict};
+use crate::algorithm::Op;
+use crate::http::{RateLimitHeaders, retry_after};
+use crate::limiter::Admission;
+use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
+
+/// The open part of an admitted request; see [`Verdict::take_tab`].
+///
+/// Show it the response with [`answered`](Self::answered). Dropping it frees its slots, and leaves
+/// every other charge as it is.
+pub struct Tab {
+    pub(super) enforcer: Arc<Enforcer>,
+    pub(super) lines: Vec<Line>,
+}
+
+/// One limit's share of a tab.
+pub(super) struct Line {
+    /// The rule's position in the verdict.
+    pub call: usize,
+    pub place: Place,
+    pub key: u128,
+    pub cost: u64,
+    pub decision: Decision,
+    pub slot: Option<Slot>,
+    /// The charge can still be corrected.
+    pub is_open: bool,
+}
+
+/// Where a limit is in an enforcer.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub rule: usize,
+    pub tier: usize,
+    pub limit: usize,
+}
+
+impl Enforcer {
+    fn tier_at(&self, place: Place) -> &BoundTier {
+        &self.rules[place.rule].tiers[place.tier]
+    }
+
+    pub(super) fn limit_at(&self, place: Place) -> &BoundLimit {
+        &self.tier_at(place).limits[place.limit]
+    }
+}
+
+impl Tab {
+    pub(super) fn new(enforcer: &Enforcer) -> Self {
+        Self {
+            enforcer: enforcer.myself.upgrade().expect("it is borrowed"),
+            lines: Vec::new(),
+        }
+    }
+
+    /// Notes a set that was admitted. Its `requests` are those of the limits of `rules`, each of
+    /// which comes with its position in the verdict and in the policy.
+    pub(super) fn add<'e>(
+        &mut self,
+        rules: impl Iterator<Item = (usize, usize, &'e BoundTier)>,
+        requests: &[Request<'_, AsyncLimiter>],
+        admission: &mut Admission,
+    ) {
+        let places = rules.flat_map(|(call, rule, bound)| {
+            let tier = bound.position;
+            (0..bound.limits.len()).map(move |limit| (call, Place { rule, tier, limit }))
+        });
+        let first = self.lines.len();
+        let each = places.zip(requests).zip(admission.decisions.each());
+        self.lines
+            .extend(each.map(|(((call, place), request), decision)| Line {
+                call,
+                place,
+                key: request.key,
+                cost: request.cost,
+                decision: *decision,
+                slot: None,
+                is_open: !request.limiter.limit().is_concurrency(),
+            }));
+        for (index, slot) in admission.slots.drain(..) {
+            self.lines[first + index].slot = Some(slot);
+        }
+    }
+
+    /// Settles what the head of the response decides, and adds the rate-limit headers to it, in
+    /// place of [`Verdict::headers`]. Await it before sending the head, so that the client's next
+    /// request finds the quota as it should be.
+    ///
+    /// Returns the tab if something lasts until the body ends; wrap that in a
+    /// [`TabBody`](crate::http::TabBody).
+    pub async fn answered(
+        mut self,
+        status: StatusCode,
+        headers: &mut HeaderMap,
+        has_body: bool,
+    ) -> Option<Self> {
+        let enforcer = Arc::clone(&self.enforcer);
+        let settled = self.settle(|rule, line| match &rule.settled_by {
+            _ if !rule.counts(status) => Some(0),
+            Some(name) if has_body && !headers.contains_key(name) => None,
+            _ => Some(enforcer.reported_cost(rule, headers).unwrap_or(line.cost)),
+        });
+        // Where the store is away the estimate stays charged, and the client is none the worse.
+        let _ = settled.await;
+        if let Some(length) = retry_after::pause_in(status, headers) {
+            self.pause(length).await;
+        }
+        if !has_body {
+            self.free_slots().await;
+        }
+        self.headers().apply(headers);
+        let is_open = |line: &Line| line.is_open || line.slot.is_some();
+        self.lines.iter().any(is_open).then_some(self)
+    }
+
+    /// The body has ended, with these trailers.
+    pub(crate) async fn close(mut self, trailers: HeaderMap) {
+        let enforcer = Arc::clone(&self.enforcer);
+        let cost = |rule: &Rule, line: &Line| {
+            let reported = enforcer.reported_cost(rule, &trailers);
+            Some(reported.unwrap_or(line.cost))
+        };
+        let _ = self.settle(cost).await;
+        self.free_slots().await;
+    }
+
+    /// Corrects each open charge for which `real_cost` has an answer.
+    pub(super) async fn settle(
+        &mut self,
+        real_cost: impl Fn(&Rule, &Line) -> Option<u64>,
+    ) -> Result<(), Error> {
+        let enforcer = &*self.enforcer;
+        let open = self.lines.iter_mut().filter(|line| line.is_open);
+        // All are sent at once, so that a client cannot dodge the later ones by leaving.
+        let corrections = open.filter_map(|line| {
+            let cost = real_cost(&enforcer.policy.rules[line.place.rule], line)?;
+            Some(line.correct(&enforcer.limit_at(line.place).limiter, cost))
+        });
+        let corrections = join_all(corrections);
+        corrections.await.into_iter().collect()
+    }
+
+    async fn free_slots(&mut self) {
+        let slots = self.lines.iter_mut().filter_map(|line| line.slot.take());
+        let releases = join_all(slots.map(Slot::release));
+        releases.await;
+    }
+
+    async fn pause(&self, length: Duration) {
+        for line in &self.lines {
+            let tier = self.enforcer.tier_at(line.place);
+            if let Some(longest) = self.enforcer.policy.rules[line.place.rule].longest_pause
+                && line.place.limit == tier.pace
+            {
+                let request = Request::new(&tier.limits[tier.pace].limiter, line.key);
+                let _ = request.pause(length.min(longest)).await;
+            }
+        }
+    }
+
+    /// The lines that the client may know of, as a verdict.
+    pub(super) fn verdict(&self) -> Verdict<'_> {
+        let mut verdict = Verdict::new(&self.enforcer);
+        let is_shown = |line: &&Line| !self.enforcer.policy.rules[line.place.rule].is_shadow;
+        for line in self.lines.iter().filter(is_shown) {
+            verdict.enforced.push(line.decision);
+            verdict.met.extend((line.place.limit == 0).then(|| Met {
+                index: line.place.rule,
+                lacks_key: false,
+                standing: Standing::Enforced(self.enforcer.tier_at(line.place)),
+            }));
+        }
+        verdict
+    }
+
+    fn headers(&self) -> RateLimitHeaders {
+        self.verdict().headers()
+    }
+}
+
+impl Line {
+    async fn correct(&mut self, limiter: &AsyncLimiter, cost: u64) -> Result<(), Error> {
+        self.is_open = false;
+        let request = Request::new(limiter, self.key).cost(self.cost);
+        if let Some((request, op)) = request.correction(self.decision.receipt, cost) {
+            self.decision = request.apply_alone(op).await?;
+        }
+        if cost > 0
+            && let Some(evidence) = limiter.evidence()
+        {
+            let confirmed = request.of(&evidence).cost(cost);
+            let _ = confirmed.apply_alone(Op::Charge { delay: 0 }).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Enforcer {
+    /// The real cost, if the rule reads one from the response and these fields have it.
+    fn reported_cost(&self, rule: &Rule, fields: &HeaderMap) -> Option<u64> {
+        let name = rule.settled_by.as_ref()?;
+        let text = fields.get_all(name).iter().next_back()?.to_str().ok();
+        let cost = text.and_then(|text| text.trim().parse().ok());
+        let cost = cost.filter(|cost| *cost <= Limit::MAX_COUNT);
+        if cost.is_none() {
+            self.lasting.warnings.bad_reported_cost(rule, name);
+        }
+        cost
+    }
+}
+
+impl fmt::Debug for Tab {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tab").field(&self.verdict()).finish()
+    }
+}

@@ -1,0 +1,301 @@
+//! A [`Tab`] handed to the caller as text, to be settled on any node.
+//!
+//! The store holds a marker under the digest of each ticket that is out, and settling takes it away
+//! in one step. So a ticket works once, one that was altered or made up has no marker, and nodes
+//! need share no secret. A marker that is lost leaves its estimate charged.
+
+mod format;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::StatusCode;
+
+use self::format::{Entry, Ticket};
+use super::calls::unknown;
+use super::enforcer::Charges;
+use super::tab::{Line, Place};
+use super::words::quoted;
+use super::{Call, Enforcer, Mode, Rule, Tab, Verdict};
+use crate::algorithm::Op;
+use crate::limit::Role;
+use crate::{AsyncLimiter, Decision, Error, Limit, Rate, Request, Store};
+
+const LIFE: Duration = Duration::from_secs(3600);
+
+/// What is known once a reserved call has run.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Settlement<'a> {
+    /// The real cost of the call that was an estimate. `None` leaves it as it is.
+    pub cost: Option<u64>,
+    /// The real cost under each of these rules, for a ticket with several estimates.
+    pub costs: &'a [(&'a str, u64)],
+    /// The status of the answer. Rules with `count` give back the charge unless it counts.
+    pub status: Option<StatusCode>,
+}
+
+/// Keeps the markers, and makes each ticket unlike any other.
+pub(super) struct Issuer {
+    markers: AsyncLimiter,
+    random: RandomState,
+    issued: AtomicU64,
+}
+
+impl Issuer {
+    pub fn new(store: &Store) -> Self {
+        // A unit lasts one life. With so large a burst a marker has used next to nothing of its
+        // limit, so a full memory store drops markers before any client's usage.
+        let marker = Limit {
+            role: Role::Marker,
+            capacity: 800_000,
+            ..Limit::token_bucket(Rate::new(1, LIFE).expect("in range"))
+        };
+        Self {
+            markers: store.limiter("\0ticket", marker),
+            random: RandomState::new(),
+            issued: AtomicU64::new(0),
+        }
+    }
+
+    async fn issue(&self, entries: Vec<Entry>, must_last: Duration) -> Result<String, Error> {
+        let number = self.issued.fetch_add(1, Relaxed);
+        let nonce = [0u8, 1].map(|half| self.random.hash_one((number, half)));
+        let mut ticket = Ticket::new(nonce, entries);
+        let lives = must_last.as_secs().div_ceil(LIFE.as_secs()).max(1);
+        ticket.is_local = (self.markers.charge(&ticket.digest[..], lives).await?).is_degraded();
+        Ok(ticket.text())
+    }
+
+    /// Whether the ticket was out. It no longer is.
+    async fn redeem(&self, ticket: &Ticket) -> Result<bool, Error> {
+        match ticket.is_local {
+            true => self.markers.stand_in().reset(&ticket.digest[..]).await,
+            false => self.markers.reset(&ticket.digest[..]).await,
+        }
+    }
+}
+
+impl Enforcer {
+    /// As [`decide`](Self::decide), and gives an admitted caller a ticket to
+    /// [`settle`](Self::settle) within an hour. This is the way to call a rule that has `count` or
+    /// `concurrency`.
+    ///
+    /// Among several calls, the estimate is the one whose rule has `settle`, or else the one that
+    /// gives a cost other than its rule's.
+    ///
+    /// # Errors
+    ///
+    /// As `decide`; on [`Mode::Peek`]; or if the estimate is for a leaky bucket.
+    pub async fn reserve<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+        mode: Mode,
+    ) -> Result<(Verdict<'_>, Option<String>), Error> {
+        if mode == Mode::Peek {
+            return Err(Error::invalid("a peek reserves nothing"));
+        }
+        let (mut verdict, mut charges) = (Verdict::new(self), Charges::for_a_ticket());
+        for call in calls {
+            self.add(&self.resolve(call)?, mode, &mut verdict, &mut charges);
+        }
+        let rules = Vec::from_iter(verdict.met.iter().map(|met| &self.policy.rules[met.index]));
+        let estimates = estimates(calls, &rules);
+        for rule in estimates.iter().map(|call| rules[*call]) {
+            if !rule.has_concurrency() {
+                let mut limits = rule.tiers.iter().flatten();
+                (limits.try_for_each(Limit::ensure_settleable))
+                    .map_err(|cause| within(rule, cause))?;
+            }
+        }
+        self.ask_store(&charges, mode, &mut verdict).await?;
+        self.count_calls(calls, mode, &verdict);
+        let Some(tab) = verdict.take_tab() else {
+            return Ok((verdict, None));
+        };
+        let entries = tab.lines.into_iter().map(|line| Entry {
+            rule: self.policy.rules[line.place.rule].name.clone(),
+            tier: line.place.tier as u32,
+            limit: self.limit_at(line.place).limiter.identity(),
+            key: line.key,
+            cost: line.cost,
+            is_estimate: estimates.contains(&line.call),
+            is_in_doubt: estimates.is_empty(),
+            receipt: (line.slot).map_or(line.decision.receipt, |slot| slot.into_receipt()),
+        });
+        let ticket = self.issue(entries.collect()).await?;
+        Ok((verdict, Some(ticket)))
+    }
+
+    /// Corrects a ticket's charges and frees its slots. Returns its limits as they then stand, or
+    /// `None`, with nothing changed, if the ticket has been settled, has lapsed or was never issued.
+    /// A limit that has left the policy since is passed over.
+    ///
+    /// # Errors
+    ///
+    /// With the ticket still good: if it cannot be read, the settlement does not fit it, or the
+    /// store is away. If the store fails halfway, the ticket is spent and its estimate stays charged.
+    pub async fn settle(
+        &self,
+        ticket: &str,
+        settlement: Settlement<'_>,
+    ) -> Result<Option<Vec<Decision>>, Error> {
+        let ticket = Ticket::read(ticket)?;
+        self.ensure_fit(&ticket, &settlement)?;
+        let mut tab = Tab::new(self);
+        let mut real_costs = Vec::new();
+        for (entry, place) in self.places_of(&ticket.entries) {
+            let (rule, limit) = (&self.policy.rules[place.rule], &self.limit_at(place).limit);
+            let real_cost = settlement.cost_of(entry, rule, limit);
+            if real_cost != entry.cost {
+                (limit.ensure_settleable()).map_err(|cause| within(rule, cause))?;
+            }
+            tab.lines.push(Line {
+                call: real_costs.len(),
+                place,
+                key: entry.key,
+                cost: entry.cost,
+                decision: Decision {
+                    receipt: entry.receipt,
+                    ..Decision::default()
+                },
+                slot: None,
+                is_open: true,
+            });
+            real_costs.push(real_cost);
+        }
+        if !self.tickets.redeem(&ticket).await? {
+            return Ok(None);
+        }
+        tab.settle(|_, line| Some(real_costs[line.call])).await?;
+        Ok(Some(self.standing(&tab, &real_costs).await?))
+    }
+
+    /// Keeps a ticket's concurrency slots for another `concurrency_timeout`. Returns the ticket that
+    /// takes its place, or `None` as [`settle`](Self::settle) does.
+    ///
+    /// # Errors
+    ///
+    /// If the ticket cannot be read, or the store is away.
+    pub async fn renew(&self, ticket: &str) -> Result<Option<String>, Error> {
+        let ticket = Ticket::read(ticket)?;
+        if !self.tickets.redeem(&ticket).await? {
+            return Ok(None);
+        }
+        let renewals = self
+            .places_of(&ticket.entries)
+            .map(|(entry, place)| async move {
+                let (bound, mut entry) = (self.limit_at(place), entry.clone());
+                if let Some(receipt) = entry.receipt.filter(|_| bound.limit.is_concurrency()) {
+                    entry.receipt =
+                        Some(Request::new(&bound.limiter, entry.key).renew(receipt).await);
+                }
+                entry
+            });
+        let renewals = join_all(renewals);
+        self.issue(renewals.await).await.map(Some)
+    }
+
+    async fn issue(&self, entries: Vec<Entry>) -> Result<String, Error> {
+        let limits = self
+            .places_of(&entries)
+            .map(|(_, place)| self.limit_at(place).limit);
+        let timeouts = limits
+            .filter(Limit::is_concurrency)
+            .map(|it| it.rate().period());
+        let longest = timeouts.max().unwrap_or_default();
+        self.tickets.issue(entries, longest).await
+    }
+
+    /// Each entry whose limit is still in the policy: under the same plan, if that is still there.
+    fn places_of<'t>(&self, entries: &'t [Entry]) -> impl Iterator<Item = (&'t Entry, Place)> {
+        entries.iter().filter_map(|entry| {
+            let rule = *self.policy.position_by_name.get(&entry.rule)?;
+            let tiers = &self.rules[rule].tiers;
+            let own = tiers.get(entry.tier as usize);
+            own.into_iter().chain(tiers).find_map(|bound| {
+                let mut limits = bound.limits.iter();
+                let limit = limits.position(|it| it.limiter.identity() == entry.limit)?;
+                let tier = bound.position;
+                Some((entry, Place { rule, tier, limit }))
+            })
+        })
+    }
+
+    fn ensure_fit(&self, ticket: &Ticket, settlement: &Settlement<'_>) -> Result<(), Error> {
+        let costs = settlement.costs.iter().map(|(_, cost)| *cost);
+        if costs.chain(settlement.cost).any(|it| it > Limit::MAX_COUNT) {
+            let most = Limit::MAX_COUNT;
+            return Err(Error::invalid(format!("a cost is at most {most}")));
+        }
+        if settlement.cost.is_some() && ticket.entries.iter().any(|entry| entry.is_in_doubt) {
+            return Err(Error::invalid(
+                "it is not clear which of the ticket's rules the cost is for: give it by rule, as \
+                 in \"cost\":{\"tokens\":400}",
+            ));
+        }
+        // A rule may be missing from the ticket because the key is exempt from it.
+        let is_known = |name: &str| {
+            self.policy.rule(name).is_some() || ticket.entries.iter().any(|it| it.rule == name)
+        };
+        match settlement.costs.iter().find(|(name, _)| !is_known(name)) {
+            Some((name, _)) => Err(unknown(
+                "rule",
+                name,
+                self.policy.rules.iter().map(Rule::name),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The decisions of a settled tab. A line that needed no correction has none yet.
+    async fn standing(&self, tab: &Tab, real_costs: &[u64]) -> Result<Vec<Decision>, Error> {
+        let is_shown = |line: &&Line| !self.policy.rules[line.place.rule].is_shadow;
+        let each = tab.lines.iter().filter(is_shown).map(|line| async move {
+            if real_costs[line.call] != line.cost && line.decision != Decision::default() {
+                return Ok(line.decision);
+            }
+            let request = Request::new(&self.limit_at(line.place).limiter, line.key);
+            request.cost(0).apply_alone(Op::Peek).await
+        });
+        let each = join_all(each);
+        each.await.into_iter().collect()
+    }
+}
+
+impl Settlement<'_> {
+    fn cost_of(&self, entry: &Entry, rule: &Rule, limit: &Limit) -> u64 {
+        if limit.is_concurrency() || self.status.is_some_and(|status| !rule.counts(status)) {
+            return 0;
+        }
+        let named = self.costs.iter().find(|(name, _)| *name == entry.rule);
+        (named.map(|(_, cost)| *cost))
+            .or(self.cost.filter(|_| entry.is_estimate))
+            .unwrap_or(entry.cost)
+    }
+}
+
+/// The positions of the calls that a plain `cost` will settle; none if that would be a guess.
+fn estimates<K>(calls: &[Call<'_, K>], rules: &[&Rule]) -> Vec<usize> {
+    let cost = |call: usize| calls[call].cost.unwrap_or(rules[call].cost.fixed);
+    let signs: [&dyn Fn(&usize) -> bool; 5] = [
+        &|call| rules[*call].settled_by.is_some(),
+        &|call| cost(*call) != rules[*call].cost.fixed,
+        &|call| calls[*call].cost.is_some(),
+        &|call| rules[*call].counted.is_some(),
+        &|_| rules.iter().all(|rule| std::ptr::eq(*rule, rules[0])),
+    ];
+    let by_sign = signs.map(|sign| (0..calls.len()).filter(sign));
+    let mut found = by_sign.into_iter().map(Vec::from_iter);
+    let found = found.find(|calls| !calls.is_empty()).unwrap_or_default();
+    match found.iter().all(|call| cost(*call) == cost(found[0])) {
+        true => found,
+        false => Vec::new(),
+    }
+}
+
+fn within(rule: &Rule, cause: Error) -> Error {
+    Error::invalid(format!("rule {}: {cause}", quoted(&rule.name)))
+}
