@@ -82,7 +82,7 @@ impl<'a> Bed<'a> {
         };
         let args = format!(
             "serve --config policy.toml --listen {api} --proxy {proxy} --upstream http://{} \
-             --max-connections 1000 --max-memory {}MiB {store}",
+             --log-level warn --max-connections 1000 --max-memory {}MiB {store}",
             plan.upstream, plan.cap
         );
         write_policy(&directory, redis.is_some(), 1)?;
