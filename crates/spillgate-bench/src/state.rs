@@ -20,7 +20,7 @@ const CASES: [(Algorithm, u64, u32); 4] = [
 pub fn run(_: &[String]) -> Result<()> {
     println!("The best of {RUNS} runs. A save includes the wait for the disk.\n");
     println!(
-        "| Store | File | Save | Of which copying | Load | 99.99% of checks, alone | During a save |"
+        "| Store | File | Save | Of which copying | Load | 99.99% of checks, beside a busy thread | Beside a save |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|");
     for (algorithm, keys, hits) in CASES {
@@ -43,8 +43,10 @@ pub fn run(_: &[String]) -> Result<()> {
             Ok(())
         })?;
         let copy = best(|| Ok(store.save(io::sink())?))?;
-        let alone = tail(&limiter, keys, || {
-            thread::sleep(copy);
+        // A save also takes a core, so the fair comparison is with a thread that only does that.
+        let beside = tail(&limiter, keys, || {
+            let start = Instant::now();
+            while start.elapsed() < copy {}
             Ok(())
         })?;
         let during = tail(&limiter, keys, || store.save(io::sink()).map(drop))?;
@@ -56,7 +58,7 @@ pub fn run(_: &[String]) -> Result<()> {
         })?;
         println!(
             "| {algorithm}, {keys} keys, {hits} each | {:.0} MB | {save:.0?} | {copy:.0?} \
-             | {load:.0?} | {alone:.0?} | {during:.0?} |",
+             | {load:.0?} | {beside:.0?} | {during:.0?} |",
             bytes.unwrap_or_default() as f64 / 1e6
         );
     }

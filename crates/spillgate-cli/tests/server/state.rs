@@ -372,3 +372,51 @@ fn the_usage_of_envoys_limits_is_kept_too() {
     stop(server);
     assert_eq!(start().post("/json", call).status, 429);
 }
+
+#[test]
+fn bans_tickets_and_the_slots_that_tickets_hold_are_kept_too() {
+    let disk = Disk::new();
+    let (policy, rules) = (
+        disk.path("policy.toml"),
+        r#"
+        [[rule]]
+        name = "login"
+        limit = "1/h"
+        ban = "10day"
+
+        [[rule]]
+        name = "exports"
+        concurrency = 1
+        concurrency_timeout = "1h"
+        "#,
+    );
+    fs::write(&policy, rules).unwrap();
+    let start = || disk.start(&["--config", policy.to_str().unwrap()]);
+    let login = |server: &Server| server.post("/v1/check?rule=login&key=a", "");
+    let export = |server: &Server| server.post("/v1/reserve?rule=exports&key=a", "");
+
+    let server = start();
+    assert_eq!([login(&server).status, login(&server).status], [200, 429]);
+    let estimate = server.post("/v1/reserve?key=a&cost=4", "").json()["ticket"].clone();
+    let slot = export(&server).json()["ticket"].clone();
+    stop(server);
+
+    let server = start();
+    assert!(login(&server).json()["retry_after"].as_f64() > Some(86_400.0));
+    assert_eq!(export(&server).status, 429);
+    let settle = |server: &Server, body: String| {
+        server.post("/v1/settle", &body).json()["settled"].as_bool()
+    };
+    let real_cost = || format!(r#"{{"ticket":{estimate},"cost":1}}"#);
+    assert_eq!(settle(&server, real_cost()), Some(true));
+    assert_eq!(
+        settle(&server, format!(r#"{{"ticket":{slot}}}"#)),
+        Some(true)
+    );
+    assert_eq!(export(&server).status, 200);
+    stop(server);
+
+    let server = start();
+    assert_eq!(settle(&server, real_cost()), Some(false));
+    assert_eq!(remaining(&server, "key=a"), 4);
+}

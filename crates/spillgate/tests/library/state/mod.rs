@@ -271,3 +271,29 @@ fn many_long_logs_are_saved_whole() {
     assert!((0..200).all(|key| loaded.peek(key) == limiter.peek(key)));
     assert_eq!(remaining(&loaded, 0), 700);
 }
+
+#[cfg(feature = "calendar")]
+#[test]
+fn a_calendar_quota_ends_at_its_own_midnight_and_takes_no_more_room() {
+    let monthly = Limit::calendar("5/month", "Asia/Kolkata").unwrap();
+    let (clock, cap) = (clock(), 128 << 10);
+    let store = MemoryStore::builder().max_bytes(cap).clock(&clock).build();
+    let limiter = store.limiter("api", monthly);
+    assert!((0..2000).all(|key| limiter.check_cost(key, 4).is_allowed()));
+    let rest = monthly.rest_of_window(clock.now()).unwrap();
+
+    // The second save is of keys that no limiter has asked for since the first load.
+    let (store, _) = load_under(cap, &saved(&store), &clock);
+    clock.advance(rest - Duration::from_micros(1));
+    let bytes = saved(&store);
+    let (store, restored) = load_under(cap, &bytes, &clock);
+    assert_eq!(restored.keys, 2000);
+    let loaded = store.limiter("api", monthly);
+    for _ in 0..2 {
+        assert_eq!(loaded.check(7), limiter.check(7));
+    }
+
+    clock.advance(Duration::from_micros(1));
+    assert_eq!(remaining(&loaded, 8), 5);
+    assert_eq!(load(&bytes, &clock).unwrap().1.expired, 2000);
+}

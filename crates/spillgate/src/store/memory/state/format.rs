@@ -2,6 +2,7 @@
 
 use super::super::record::TIME_BITS;
 use crate::algorithm::{Entries, Held, Ledger, Machine, Meter};
+use crate::limit::Role;
 use crate::{Algorithm, Limit, Rate, Refill};
 
 const LIMIT: u8 = 1;
@@ -105,6 +106,7 @@ impl Encoder {
             slots,
             algorithm,
             refill,
+            // Neither says when a key can be forgotten, since a ledger's expiries are saved.
             calendar: _,
             role: _,
         } = *limit;
@@ -230,7 +232,7 @@ impl Decoder<'_> {
             slots: self.number()?.try_into().ok()?,
             refill: *REFILLS.get(usize::from(self.byte()?))?,
             calendar: None,
-            role: crate::limit::Role::Rate,
+            role: Role::Rate,
         })
     }
 
