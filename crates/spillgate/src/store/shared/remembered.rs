@@ -68,7 +68,7 @@ impl Entry {
         } = self.decision;
         let asks_no_less = ask.cost >= self.ask.cost
             && ask.patience.room <= self.ask.patience.room
-            && ask.patience.turn <= self.ask.patience.turn;
+            && (ask.patience.turn <= self.ask.patience.turn || !ask.limit.is_leaky());
         let holds = retry_after == 0 || (age < retry_after && asks_no_less);
         (holds && ask.limit == self.ask.limit).then_some(Decision {
             retry_after: match ask.cost.max(1) > ask.limit.capacity {
