@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
+use std::thread;
 
 use super::super::MemoryStore;
 use super::super::record::{MAX_CATALOGUED, Record, State};
@@ -51,6 +52,8 @@ impl MemoryStore {
             if bytes.len() >= BLOCK_BYTES || (unfinished.is_empty() && !bytes.is_empty()) {
                 out.block(bytes)?;
                 bytes.clear();
+                // So that a busy machine less often takes the core away while a shard is locked.
+                thread::yield_now();
             }
         }
         out.finish()
