@@ -17,6 +17,13 @@ match = { path_prefix = "/site" }
 limit = "2/day"
 plans = { gold = "100/day" }
 exempt_keys = ["root"]
+
+[[rule]]
+name = "partner"
+match = { path_prefix = "/partner" }
+limit = "2/day"
+plans = { gold = "100/day" }
+pause = true
 "#;
 
 const ENVOY: &str = "- { key: user, rate_limit: { name: each, unit: year, requests_per_unit: 2 } }";
@@ -87,6 +94,7 @@ fn every_answer_is_described_and_everything_described_is_answered() {
     let server = serve_both(POLICY, ENVOY, &["--envoy-headers"]);
     let mut api = Description::served_by(&server);
     decisions(&mut api, &server);
+    budgets(&mut api, &server);
     gateways(&mut api, &server);
     faults(&mut api, &server);
     outage(&mut api);
@@ -96,7 +104,7 @@ fn every_answer_is_described_and_everything_described_is_answered() {
 fn decisions(api: &mut Description, server: &Server) {
     let full = json!({"rule": "default", "key": ["a", 1], "cost": 1, "plan": "gold"});
     let mut post = |target: &str, body| api.call(server, &format!("POST {target}"), &[], body);
-    for path in ["/v1/check", "/v1/peek"] {
+    for path in ["/v1/check", "/v1/peek", "/v1/reserve"] {
         post(
             &format!("{path}?rule=default&key=a&cost=1&plan=gold"),
             NO_BODY,
@@ -114,6 +122,26 @@ fn decisions(api: &mut Description, server: &Server) {
         "/v1/reset",
         json!({"rule": "default", "key": "a", "plan": "gold"}),
     );
+}
+
+fn budgets(api: &mut Description, server: &Server) {
+    let mut post = |target: &str, body| {
+        let reply = api.call(server, &format!("POST {target}"), &[], body);
+        assert_eq!(reply.status, 200, "{reply:?}");
+        reply.json()["ticket"].take()
+    };
+    let first = post("/v1/reserve?key=d&wait=true", NO_BODY);
+    let second = post("/v1/renew", json!({"ticket": first}));
+    let (first, second) = (first.as_str().unwrap(), second.as_str().unwrap());
+    post(&format!("/v1/renew?ticket={first}"), NO_BODY);
+    let by_rule = json!({"ticket": second, "cost": {"default": 2}, "status": 200});
+    post("/v1/settle", by_rule);
+    let again = format!("/v1/settle?ticket={second}&cost=2&status=200");
+    post(&again, NO_BODY);
+    let pause = "/v1/pause?rule=partner&key=a&plan=gold&retry_after=1";
+    post(pause, NO_BODY);
+    let pause = json!({"rule": "partner", "key": "a", "plan": "gold", "retry_after": 0.5});
+    post("/v1/pause", pause);
 }
 
 fn gateways(api: &mut Description, server: &Server) {
