@@ -1,5 +1,6 @@
 //! What does not depend on the store, and what only the memory store does.
 
+mod budgets;
 mod keys;
 mod limits;
 mod memory;

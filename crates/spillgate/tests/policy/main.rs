@@ -1,6 +1,7 @@
 //! Policies, from the file to the answer, and the tower layer over them.
 
 mod allocations;
+mod budget_files;
 mod calls;
 mod clients;
 #[cfg(feature = "tower")]
@@ -12,9 +13,14 @@ mod keys;
 #[cfg(feature = "tower")]
 mod layer;
 mod matching;
+#[cfg(feature = "tower")]
+mod pacing;
 mod plans;
 mod reload;
 #[cfg(feature = "tonic")]
 mod servers;
 mod shadow;
 mod support;
+#[cfg(feature = "tower")]
+mod tabs;
+mod tickets;

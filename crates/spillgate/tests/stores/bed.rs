@@ -86,6 +86,15 @@ impl<'a> Waiter<'a> {
         waiter
     }
 
+    /// The answer, once the waiter has had time for a few more trips to the store.
+    pub async fn settled(&mut self, limiter: &AsyncLimiter, key: &str) -> Option<Decision> {
+        for _ in 0..4 {
+            self.answer().await;
+            let _ = limiter.peek(key).await.unwrap();
+        }
+        self.answer().await
+    }
+
     pub async fn answer(&mut self) -> Option<Decision> {
         if self.answer.is_none() {
             self.answer = poll_once(&mut self.future).await.map(Result::unwrap);

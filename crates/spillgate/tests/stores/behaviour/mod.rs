@@ -1,6 +1,10 @@
 //! What every store must do. Each function here is a test, given a fresh [`Bed`](crate::bed::Bed).
 
 pub mod algorithms;
+pub mod budgets;
+#[cfg(feature = "calendar")]
+pub mod calendars;
+pub mod concurrency;
 pub mod operations;
 pub mod sets;
 pub mod waiting;
@@ -26,6 +30,12 @@ macro_rules! tests {
 /// the lints refuse.
 macro_rules! behaviour_suite {
     ($(#[$attribute:meta])* bed = $bed:expr) => {
+        tests! { [#[cfg(feature = "calendar")] $(#[$attribute])*] $bed;
+            behaviour::calendars {
+                windows_follow_leap_days_and_clock_changes
+                a_turn_is_booked_in_the_month_that_it_falls_in
+            }
+        }
         tests! { [$(#[$attribute])*] $bed;
             behaviour::algorithms {
                 fifty_requests_around_a_minute_boundary
@@ -43,6 +53,22 @@ macro_rules! behaviour_suite {
                 a_limit_of_zero_rejects_everything
                 a_century_of_idling_overflows_nothing
                 a_clock_that_steps_back_grants_nothing
+            }
+            behaviour::budgets {
+                parallel_estimates_cannot_overspend_and_the_rest_comes_back
+                a_slow_call_gets_its_rest_back_from_a_bucket
+                settling_late_credits_no_later_window
+                requests_and_tokens_are_reserved_together
+                a_trace_of_llm_calls_is_charged_as_the_books_say
+                a_ban_outlasts_the_window_and_is_not_extended
+                only_the_limit_that_was_exceeded_bans
+                after_a_pause_a_bucket_resumes_evenly
+                after_a_pause_a_window_passes_no_more_than_its_count
+                a_pause_holds_back_a_turn_that_was_already_booked
+            }
+            behaviour::concurrency {
+                a_freed_slot_is_usable_at_once
+                a_live_slot_outlasts_its_timeout
             }
             behaviour::operations {
                 peeks_rejections_and_cost_zero_leave_no_trace

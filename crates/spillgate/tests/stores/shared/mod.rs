@@ -1,5 +1,6 @@
 //! What every shared store must do. Each function here is a test, given the store's URL.
 
+pub mod budgets;
 pub mod leases;
 pub mod nodes;
 pub mod outages;
@@ -25,6 +26,13 @@ macro_rules! shared_suite {
             shared::timelines {
                 generated_timelines_agree_with_memory
                 long_logs_agree_with_memory
+            }
+            shared::budgets {
+                a_ban_holds_on_every_node_and_its_flood_stays_off_the_store
+                a_remembered_rejection_does_not_undo_a_reset
+                a_pause_holds_on_every_node
+                a_dead_nodes_slots_come_back_and_a_full_key_is_not_remembered
+                a_caller_that_leaves_while_acquiring_keeps_no_slot
             }
             shared::leases {
                 leasing_nodes_share_one_quota
@@ -57,6 +65,9 @@ macro_rules! shared_suite {
 macro_rules! outage_suite {
     ($(#[$attribute:meta])* server = $server:expr) => {
         tests! { [$(#[$attribute])*] &$server;
+            shared::budgets {
+                bans_and_slots_go_on_during_an_outage
+            }
             shared::outages {
                 each_policy_answers_while_the_store_is_frozen
                 a_freeze_under_load_charges_nothing_twice

@@ -9,7 +9,7 @@ use spillgate::{AsyncLimiter, Limit, ManualClock, Store};
 use super::patient_builder;
 use crate::bed::{START, admitted, limit, remaining, secs};
 
-async fn two_nodes(url: &str, limit: Limit) -> (ManualClock, AsyncLimiter, AsyncLimiter) {
+pub async fn two_nodes(url: &str, limit: Limit) -> (ManualClock, AsyncLimiter, AsyncLimiter) {
     let clock = ManualClock::at(START);
     let builder = patient_builder().clock(&clock);
     let node = async || {
@@ -23,7 +23,7 @@ async fn two_nodes(url: &str, limit: Limit) -> (ManualClock, AsyncLimiter, Async
     (clock.clone(), node().await, node().await)
 }
 
-fn calls(limiter: &AsyncLimiter) -> u64 {
+pub fn calls(limiter: &AsyncLimiter) -> u64 {
     limiter.store().shared_stats().unwrap().calls
 }
 

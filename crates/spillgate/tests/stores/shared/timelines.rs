@@ -29,6 +29,12 @@ fn any_limit(random: &mut Rng, algorithm: Algorithm, period: u64) -> Limit {
         algorithm,
         Rate::new(count, Duration::from_micros(period)).unwrap(),
     );
+    #[cfg(feature = "calendar")]
+    if algorithm == Algorithm::FixedWindow && period > DAY && random.u8(..4) > 0 {
+        let season = pick(random, &["day", "week", "month", "year"]);
+        let zone = pick(random, &["UTC", "Europe/Berlin", "America/Santiago"]);
+        return Limit::calendar(&format!("{count}/{season}"), zone).unwrap();
+    }
     // Each option is refused by the algorithms that have no use for it.
     if random.bool() {
         limit = limit
@@ -76,9 +82,12 @@ impl Twins {
     fn begin(&mut self, seed: u64, limits: &[Limit]) {
         self.beds[0] = Bed::memory();
         let twins = |(index, limit): (usize, &Limit)| {
-            self.beds
-                .each_ref()
-                .map(|bed| bed.store.limiter(&format!("{seed}.{index}"), *limit))
+            self.beds.each_ref().map(|bed| {
+                match bed.store.limiter(&format!("{seed}.{index}"), *limit) {
+                    limiter if seed.is_multiple_of(3) => limiter.pausable(),
+                    limiter => limiter,
+                }
+            })
         };
         self.limiters = limits.iter().enumerate().map(twins).collect();
         self.receipts.clear();
@@ -155,7 +164,7 @@ impl Twins {
     async fn any_call(&mut self, random: &mut Rng) {
         let limiter = random.usize(..self.limiters.len());
         let want = self.any_want(random, limiter);
-        let kind = random.u8(..100);
+        let (kind, pause) = (random.u8(..112), Duration::from_micros(random.u64(..3000)));
         let receipt = (!self.receipts.is_empty()).then(|| pick(random, &self.receipts));
         let set: Vec<_> = (0..self.limiters.len())
             .map(|limiter| self.any_want(random, limiter))
@@ -221,6 +230,14 @@ impl Twins {
                             .map_or(Decision::default(), |set| set.overall()))
                     };
                     drop(Waiter::start(limiter, "key", wait).await);
+                }
+                // It is refused where the limiter is not pausable.
+                (98..106, _) => _ = limiter.pause("key", want.max_wait.unwrap_or(pause)).await,
+                (106..110, _) => {
+                    if let Ok(estimate) = limiter.reserve("key", want.cost).await {
+                        decisions.push(limiter.check("key").await.unwrap());
+                        estimate.settle(set[0].cost).await.unwrap();
+                    }
                 }
                 _ => {}
             }

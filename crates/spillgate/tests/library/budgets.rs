@@ -1,0 +1,109 @@
+//! The synchronous forms of reservations, bans, pauses and slots. The stores' suite has the rest.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_lite::future::{block_on, poll_once};
+use spillgate::{AsyncLimiter, Concurrency, Limit, Limiter, ManualClock, Rate};
+
+const BAN: Duration = Duration::from_secs(900);
+
+fn banning(count: u32, clock: &ManualClock) -> Limiter {
+    let limit = Limit::sliding_log(Rate::per_minute(count));
+    Limiter::with_clock(limit, clock).with_ban(BAN).unwrap()
+}
+
+#[test]
+fn every_kind_of_call_starts_and_meets_a_ban() {
+    let (limiter, other) = (
+        banning(1, &ManualClock::new()),
+        banning(99, &ManualClock::new()),
+    );
+    let plain = Limiter::new(Limit::fixed_window(Rate::per_day(99)));
+    let calls: [&dyn Fn(usize) -> Option<Duration>; 7] = [
+        &|key| limiter.check(key).retry_after(),
+        &|key| limiter.reserve(key, 1).unwrap().decision().retry_after(),
+        &|key| Limiter::check_batch(&[plain.request(key), limiter.request(key)])[1].retry_after(),
+        &|key| {
+            limiter
+                .request(key)
+                .max_wait(Duration::ZERO)
+                .wait_blocking()
+                .retry_after()
+        },
+        &|key| {
+            block_on(AsyncLimiter::from(limiter.clone()).check(key))
+                .unwrap()
+                .retry_after()
+        },
+        &|key| {
+            let set = [plain.request(key), other.request(key), limiter.request(key)];
+            Limiter::check_all(&set).unwrap().overall().retry_after()
+        },
+        &|key| {
+            let set = [limiter.request(key).max_wait(Duration::ZERO)];
+            Limiter::wait_all_blocking(&set)
+                .unwrap()
+                .overall()
+                .retry_after()
+        },
+    ];
+    for (key, call) in calls.iter().enumerate() {
+        assert_eq!(
+            [call(key), call(key)],
+            [Some(Duration::ZERO), Some(BAN)],
+            "call {key}"
+        );
+        assert_eq!(limiter.refund(key, 1), 1);
+        assert_eq!(
+            [call(key), limiter.peek(key).retry_after()],
+            [Some(BAN); 2],
+            "call {key}"
+        );
+        assert!(limiter.reset(key) && limiter.check(key).is_allowed());
+    }
+}
+
+#[test]
+fn a_new_limit_keeps_its_bans() {
+    let limiter = banning(1, &ManualClock::new());
+    limiter.set_limit(Limit::sliding_log(Rate::per_minute(2)));
+    assert_eq!(
+        (0..3).filter(|_| limiter.check("a").is_allowed()).count(),
+        2
+    );
+    let plan = limiter.with_limit(Limit::sliding_log(Rate::per_minute(100)));
+    assert_eq!(plan.check("a").retry_after(), Some(BAN));
+    assert!(limiter.with_ban(Duration::ZERO).is_err());
+    assert!(AsyncLimiter::from(limiter).leased().is_err());
+}
+
+#[test]
+fn a_waiter_waits_out_a_pause() {
+    let clock = ManualClock::new();
+    let limit = Limit::leaky_bucket(Rate::per_second(1));
+    let limiter = Limiter::with_clock(limit, &clock).pausable();
+    limiter.pause("a", Duration::from_secs(5)).unwrap();
+    let mut waiter = Box::pin(limiter.wait("a"));
+    assert_eq!(block_on(poll_once(&mut waiter)), None);
+    clock.advance(Duration::from_secs(5));
+    assert_eq!(block_on(waiter).delay(), Duration::from_secs(5));
+}
+
+#[test]
+fn racing_threads_never_hold_more_than_the_slots() {
+    let (limit, in_flight, most) = (Concurrency::new(2), AtomicU32::new(0), AtomicU32::new(0));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _slot in (0..2000).filter_map(|_| limit.acquire_blocking("a").unwrap()) {
+                    most.fetch_max(in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
+                    std::thread::yield_now();
+                    in_flight.fetch_sub(1, SeqCst);
+                }
+            });
+        }
+    });
+    assert!((1..=2).contains(&most.into_inner()));
+    assert_eq!(block_on(limit.available("a")).unwrap(), 2);
+}

@@ -1,0 +1,126 @@
+//! The layer for clients.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, UNIX_EPOCH};
+
+use http::{Request, Response};
+use spillgate::http::{NoTurn, PacingLayer, parse_retry_after};
+use spillgate::{Limit, ManualClock, MemoryStore, Store};
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::support::*;
+
+/// Sends all at once, to a server that answers the second that it gets with `refusal`. Returns each
+/// path with the second at which it arrived.
+fn arrivals(
+    layer: impl FnOnce(PacingLayer) -> PacingLayer,
+    limit: Limit,
+    refusal: &'static [(&str, &str)],
+    urls: &[&str],
+) -> Vec<String> {
+    let (clock, seen) = (ManualClock::new(), Arc::new(Mutex::new(Vec::new())));
+    let store = Store::from(MemoryStore::builder().clock(&clock).build());
+    let (time, log) = (clock.clone(), Arc::clone(&seen));
+    let server = service_fn(move |request: Request<()>| {
+        let mut log = log.lock().unwrap();
+        log.push(format!("{}@{}", request.uri().path(), time.now().as_secs()));
+        let head = Response::builder().status(if log.len() == 2 { 429 } else { 200 });
+        let head = (refusal.iter()).fold(head, |head, (name, value)| head.header(*name, *value));
+        std::future::ready(Ok::<_, Infallible>(head.body(()).unwrap()))
+    });
+    let client = layer(store.limiter("out", limit).into()).layer(server);
+    let call = |url: &&str| Box::pin(client.clone().oneshot(Request::get(*url).body(()).unwrap()));
+    let mut calls = Vec::from_iter(urls.iter().map(call));
+    for _ in 0..100 {
+        calls.retain_mut(|call| match poll(call.as_mut()) {
+            Poll::Ready(Err(error)) => {
+                assert!(error.is::<NoTurn>(), "{error}");
+                seen.lock().unwrap().push("unsent".to_owned());
+                false
+            }
+            answer => answer.is_pending(),
+        });
+        clock.advance(seconds(1));
+    }
+    std::mem::take(&mut seen.lock().unwrap())
+}
+
+const FOUR: [&str; 4] = ["http://a/1", "http://A/2", "http://user@a/3", "http://a/4"];
+
+fn each_second() -> Limit {
+    Limit::leaky_bucket("1/s".parse().unwrap())
+}
+
+#[test]
+fn each_host_is_paced_by_itself() {
+    let seen = arrivals(
+        |it| it,
+        each_second(),
+        &[],
+        &["http://a/1", "http://a/2", "http://b/3"],
+    );
+    assert_eq!(seen, ["/1@0", "/3@0", "/2@1"]);
+    let as_one = |layer: PacingLayer| layer.with_key(|_| String::new());
+    let seen = arrivals(as_one, each_second(), &[], &["http://a/1", "http://b/2"]);
+    assert_eq!(seen, ["/1@0", "/2@1"]);
+}
+
+#[test]
+fn retry_after_pauses_those_waiting_and_they_resume_in_order_with_no_burst() {
+    let by_date = &[
+        ("date", "Sun, 06 Nov 1994 08:49:07 GMT"),
+        ("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT"),
+    ];
+    for refusal in [&[("retry-after", "30")][..], by_date] {
+        let seen = arrivals(|it| it, each_second(), refusal, &FOUR);
+        assert_eq!(seen, ["/1@0", "/2@1", "/3@31", "/4@32"]);
+    }
+    let roomy = Limit::token_bucket("10/10s".parse().unwrap());
+    let seen = arrivals(|it| it, roomy, &[("retry-after", "30")], &FOUR);
+    assert_eq!(seen, ["/1@0", "/2@0", "/3@30", "/4@31"]);
+}
+
+#[test]
+fn waits_pauses_and_costs_have_their_bounds() {
+    let refusal = &[("retry-after", "999999999999999999999")];
+    let seen = arrivals(
+        |it| it.with_max_pause(seconds(9)),
+        each_second(),
+        refusal,
+        &FOUR[..3],
+    );
+    assert_eq!(seen, ["/1@0", "/2@1", "/3@10"]);
+    let seen = arrivals(
+        |it| it.with_max_wait(seconds(9)),
+        each_second(),
+        refusal,
+        &FOUR[..3],
+    );
+    assert_eq!(seen, ["/1@0", "/2@1", "unsent"]);
+    assert_eq!(
+        arrivals(|it| it.with_cost(|_| 2), each_second(), &[], &FOUR[..1]),
+        ["unsent"]
+    );
+}
+
+#[test]
+fn retry_after_is_seconds_or_a_date() {
+    let now = UNIX_EPOCH + seconds(784_111_777);
+    for (text, expected) in [
+        (" 120 ", Some(120.0)),
+        ("1.5", Some(1.5)),
+        ("Sunday, 06-Nov-94 08:49:47 GMT", Some(10.0)),
+        ("Sun Nov  6 08:00:00 1994", Some(0.0)),
+        ("-1", None),
+        ("inf", None),
+        ("", None),
+    ] {
+        assert_eq!(
+            parse_retry_after(text, now),
+            expected.map(Duration::from_secs_f64),
+            "{text}"
+        );
+    }
+}

@@ -1,0 +1,117 @@
+//! Bans, pauses and slots, between nodes.
+
+use futures_lite::future::poll_once;
+use spillgate::Algorithm::*;
+use spillgate::{ManualClock, OnStoreError, Store};
+
+use super::nodes::{calls, two_nodes};
+use super::outages::{Stoppable, eventually, hasty_builder, until_healthy};
+use super::patient_builder;
+use crate::bed::{Bed, START, admitted, limit, secs};
+use crate::behaviour::concurrency::{live_through, take};
+
+pub async fn a_ban_holds_on_every_node_and_its_flood_stays_off_the_store(url: &str) {
+    let (clock, a, b) = two_nodes(url, limit(SlidingLog, "2/min")).await;
+    let [a, b] = [a, b].map(|node| node.with_ban(secs(900.0)).unwrap());
+    assert_eq!(admitted(&a, "x", 3).await, 2);
+    for node in [&a, &b] {
+        let before = calls(node);
+        for _ in 0..100 {
+            assert_eq!(
+                node.check("x").await.unwrap().retry_after(),
+                Some(secs(900.0))
+            );
+        }
+        assert_eq!(calls(node), before + 1);
+    }
+    clock.advance(secs(600.0));
+    assert_eq!(b.check("x").await.unwrap().retry_after(), Some(secs(300.0)));
+}
+
+pub async fn a_remembered_rejection_does_not_undo_a_reset(url: &str) {
+    let (clock, a, b) = two_nodes(url, limit(SlidingLog, "2/min")).await;
+    let [a, b] = [a, b].map(|node| node.with_ban(secs(900.0)).unwrap());
+    assert_eq!(admitted(&b, "x", 2).await, 2);
+    // Remembered as over its limit, and not as banned.
+    assert!(!b.peek("x").await.unwrap().is_allowed());
+    assert!(a.reset("x").await.unwrap());
+    assert_eq!(admitted(&b, "x", 1).await, 0);
+    clock.advance(secs(1.0));
+    assert_eq!(admitted(&b, "x", 2).await, 2);
+}
+
+pub async fn a_pause_holds_on_every_node(url: &str) {
+    let (_, a, b) = two_nodes(url, limit(SlidingCounter, "100/s")).await;
+    a.pausable().pause("x", secs(30.0)).await.unwrap();
+    assert_eq!(
+        b.pausable().check("x").await.unwrap().retry_after(),
+        Some(secs(30.0))
+    );
+}
+
+/// Nodes with a clock each, so that one can stand still as if it had died.
+async fn node(builder: &spillgate::StoreBuilder, url: &str) -> Bed {
+    let clock = ManualClock::at(START);
+    let store: Store = builder.clone().clock(&clock).connect(url).await.unwrap();
+    Bed { store, clock }
+}
+
+pub async fn a_dead_nodes_slots_come_back_and_a_full_key_is_not_remembered(url: &str) {
+    let builder = patient_builder();
+    let (dead, live) = (node(&builder, url).await, node(&builder, url).await);
+    let [theirs, ours] = [&dead, &live].map(|node| node.store.concurrency("exports", 3));
+    let mut lost = take(&theirs, "a", 2).await;
+    let _kept = take(&ours, "a", 2).await;
+    lost.pop().unwrap().release().await;
+    assert_eq!(take(&ours, "a", 2).await.len(), 1);
+
+    live_through(&live, &ours, 29).await;
+    assert_eq!(ours.available("a").await.unwrap(), 1);
+    live_through(&live, &ours, 1).await;
+    assert_eq!(ours.available("a").await.unwrap(), 2);
+    // It was only stalled, and its late release must not free another's slot.
+    lost.pop().unwrap().release().await;
+    assert_eq!(ours.available("a").await.unwrap(), 2);
+}
+
+pub async fn a_caller_that_leaves_while_acquiring_keeps_no_slot(url: &str) {
+    let bed = node(&patient_builder(), url).await;
+    let exports = bed.store.concurrency("exports", 1);
+    let calls = || bed.store.shared_stats().unwrap().calls;
+    let mut acquire = Box::pin(exports.acquire("a"));
+    assert!(poll_once(&mut acquire).await.is_none());
+    eventually("it is sent", async || calls() == 1).await;
+    drop(acquire);
+    eventually("it is given back", async || calls() == 2).await;
+    assert_eq!(exports.available("a").await.unwrap(), 1);
+}
+
+pub async fn bans_and_slots_go_on_during_an_outage(server: &impl Stoppable) {
+    let builder = hasty_builder().on_store_error(OnStoreError::Share(50));
+    let bed = node(&builder, &server.url()).await;
+    let logins = bed.limiter(limit(SlidingLog, "4/min"));
+    let logins = logins.with_ban(secs(900.0)).unwrap();
+    let exports = bed.store.concurrency("exports", 4);
+
+    server.freeze();
+    assert_eq!(admitted(&logins, "a", 3).await, 2);
+    let slots = take(&exports, "a", 3).await;
+    assert_eq!(slots.len(), 2);
+    live_through(&bed, &exports, 100).await;
+    assert_eq!(
+        logins.check("a").await.unwrap().retry_after(),
+        Some(secs(800.0))
+    );
+    assert_eq!(exports.available("a").await.unwrap(), 0);
+
+    server.thaw();
+    until_healthy(&bed.store).await;
+    live_through(&bed, &exports, 10).await;
+    assert_eq!(
+        exports.available("a").await.unwrap(),
+        2,
+        "they have moved to the store"
+    );
+    drop(slots);
+    assert_eq!(exports.available("a").await.unwrap(), 4);
+}
