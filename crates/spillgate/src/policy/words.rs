@@ -5,7 +5,7 @@ use std::time::Duration;
 
 /// Words that point from `given` to what was probably meant, for the end of an error message.
 pub(super) fn suggest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    const MOST_LISTED: usize = 24;
+    const MOST_LISTED: usize = 32;
     let known = Vec::from_iter(known);
     match closest(given, known.iter().copied()) {
         Some(name) => format!("did you mean `{name}`?"),

@@ -188,9 +188,11 @@ impl Twins {
                     old.algorithm(),
                     Algorithm::TokenBucket | Algorithm::LeakyBucket
                 );
-                if !is_bucket
-                    || (new.rate().count() >= old.rate().count() && new.with_burst(1).is_ok())
-                {
+                let ticks = |limit: Limit| limit.to_string().contains("interval");
+                let is_no_slower = new.rate().count() >= old.rate().count()
+                    && ticks(new) == ticks(old)
+                    && new.with_burst(1).is_ok();
+                if !is_bucket || is_no_slower {
                     self.history.push(format!("limit {limiter} is {new:?}"));
                     self.limiters[limiter]
                         .iter()
