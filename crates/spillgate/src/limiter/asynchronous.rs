@@ -87,12 +87,6 @@ impl AsyncLimiter {
         self.local.terms().identity
     }
 
-    /// The same limit, on the memory that stands in for its store during an outage.
-    #[cfg(feature = "policy")]
-    pub(crate) fn stand_in(&self) -> Self {
-        self.local.clone().into()
-    }
-
     /// The same limiter, made for a store that is far away: a busy key takes quota from the store
     /// in advance, and spends it from memory. Leased and exact limiters share their usage. On the
     /// memory store it changes nothing.
@@ -209,7 +203,7 @@ impl AsyncLimiter {
     pub async fn reset(&self, key: impl Key) -> Result<bool, Error> {
         let request = self.request(key);
         // The usage first: a request that came in between would otherwise start another ban.
-        let had_usage = request.apply(Op::Reset).await?.reset_after > 0;
+        let had_usage = request.forget().await?;
         Ok(request.unblock().await? || had_usage)
     }
 
@@ -445,6 +439,18 @@ impl<'a> Request<'a, AsyncLimiter> {
         }
         let (store, item) = self.filed();
         Ok(store.apply(op, &item))
+    }
+
+    /// Forgets the key's usage, but none of its blocks, and says whether it had any.
+    pub(crate) async fn forget(self) -> Result<bool, Error> {
+        Ok(self.apply_alone(Op::Reset).await?.reset_after > 0)
+    }
+
+    /// As [`forget`](Self::forget), in the memory that stands in for a shared store in an outage.
+    #[cfg(feature = "policy")]
+    pub(crate) fn forget_locally(self) -> bool {
+        let (store, item) = self.filed();
+        store.apply(Op::Reset, &item).reset_after > 0
     }
 
     /// Refunds or cancels the charge that `receipt` names, without waiting for the store.

@@ -126,13 +126,13 @@ impl<'a> Request<'a, AsyncLimiter> {
     }
 
     /// Lifts the key's blocks, and says whether it had any.
-    pub(super) async fn unblock(self) -> Result<bool, Error> {
+    pub(crate) async fn unblock(self) -> Result<bool, Error> {
         let evidence = self.limiter.evidence();
         let blocks = [self.block(|it| &it.ban), self.block(|it| &it.pause)];
         let imposers = blocks.into_iter().flatten().map(|block| &block.imposer);
         let mut was_blocked = false;
         for limiter in SmallVec::<[_; 3]>::from_iter(evidence.iter().chain(imposers)) {
-            was_blocked |= self.of(limiter).apply_alone(Op::Reset).await?.reset_after > 0;
+            was_blocked |= self.of(limiter).forget().await?;
         }
         Ok(was_blocked)
     }

@@ -158,9 +158,15 @@ impl Enforcer {
     /// If the store fails, or on an unknown rule or an empty key.
     pub async fn reset<K: AsRef<str>>(&self, call: &Call<'_, K>) -> Result<bool, Error> {
         let met = self.resolve(call)?;
+        let usages = self.rules[met.index].usages.iter();
+        let requests = Vec::from_iter(usages.map(|usage| usage.request(&met.key)));
         let mut had_usage = false;
-        for usage in &self.rules[met.index].usages {
-            had_usage |= usage.reset(&met.key).await?;
+        for request in &requests {
+            had_usage |= request.forget().await?;
+        }
+        // Only now: a limit that was still full would have started another ban.
+        for request in &requests {
+            had_usage |= request.unblock().await?;
         }
         Ok(had_usage)
     }

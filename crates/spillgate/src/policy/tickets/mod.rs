@@ -71,9 +71,10 @@ impl Issuer {
 
     /// Whether the ticket was out. It no longer is.
     async fn redeem(&self, ticket: &Ticket) -> Result<bool, Error> {
+        let marker = self.markers.request(&ticket.digest[..]);
         match ticket.is_local {
-            true => self.markers.stand_in().reset(&ticket.digest[..]).await,
-            false => self.markers.reset(&ticket.digest[..]).await,
+            true => Ok(marker.forget_locally()),
+            false => marker.forget().await,
         }
     }
 }
