@@ -100,6 +100,7 @@ impl<'a> Fields<'a> {
             "rule" => once(&mut self.rule, name, value.name(name)?),
             "cost" => once(&mut self.cost, name, value.cost()?),
             "plan" => once(&mut self.plan, name, value.name(name)?),
+            "retry-after" | "Retry-After" => Err("the field is spelled `retry_after`".into()),
             "wait" | "all" => Err(format!("`{name}` cannot be part of a call in a list").into()),
             _ => Err(format!(
                 "unknown field `{name:.40}`; the fields are rule, key, cost, plan, wait and all"
