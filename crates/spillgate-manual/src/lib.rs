@@ -1,0 +1,6 @@
+//! Runs the Rust in the manual's recipes as doctests. It is a crate of its own because a published
+//! one cannot include files from outside its folder.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/budgets.md")]
+struct Budgets;
