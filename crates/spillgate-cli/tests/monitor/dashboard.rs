@@ -173,3 +173,28 @@ fn it_follows_reloads_and_says_what_is_wrong() {
     drop(server);
     browser.await_text("#connection", "Not connected");
 }
+
+#[test]
+#[ignore = "needs chromium and chromedriver: run scripts/test"]
+fn it_looks_up_and_resets_a_ban_and_a_slot() {
+    let policy = "rule = [
+        { name = 'default', limit = '1/h', ban = '30days' },
+        { name = 'slots', concurrency = 1, concurrency_timeout = '1h' },
+    ]";
+    let server = Server::with_policy(policy, &[]);
+    check(&server, 2, json!({"key": "a"}));
+    assert_eq!(server.post("/v1/reserve?rule=slots&key=a", "").status, 200);
+    let browser = Browser::at(&server);
+    browser.await_text("#rules", "slots");
+    for (rule, standing) in [("default", "Blocked for 29 d"), ("slots", "Blocked for")] {
+        browser.click(&format!("#rule [value={rule}]"));
+        browser.type_in("#parts input", "a\n");
+        browser.await_text("#answer", standing);
+        browser.click("#reset");
+        browser.order("alert/accept", json!({}));
+        browser.await_text("#answer", "usage is forgotten");
+        browser.click("#peek");
+        browser.await_text("#answer", "Has room 1 remaining, nothing used");
+    }
+    assert_eq!(browser.complaints(), json!([]));
+}
