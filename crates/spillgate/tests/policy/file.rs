@@ -264,16 +264,23 @@ fn the_manual_s_policies_are_valid() {
 
 #[test]
 fn a_misplaced_override_is_reported_without_its_key() {
-    let text = "[[rule]]\nname = 'r'\nlimit = '1/s'\nSECRET = '5/h'\n";
-    let error = PolicyFile::parse("p.toml", text)
-        .and_then(PolicyFile::into_policy)
-        .unwrap_err()
-        .to_string();
-    assert!(
-        error.starts_with("p.toml:4:") && error.contains("[rule.overrides]"),
-        "{error}"
-    );
-    assert!(!error.contains("SECRET"), "{error}");
+    for limit in [
+        "'5/h'",
+        "'5/month'",
+        "{ rate = '5/h' }",
+        "{ concurrency = 5 }",
+    ] {
+        let text = format!("[[rule]]\nname = 'r'\nlimit = '1/s'\nSECRET = {limit}\n");
+        let error = PolicyFile::parse("p.toml", &text)
+            .and_then(PolicyFile::into_policy)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with("p.toml:4:") && error.contains("[rule.overrides]"),
+            "{error}"
+        );
+        assert!(!error.contains("SECRET"), "{error}");
+    }
 }
 
 #[test]

@@ -43,14 +43,14 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
     // A line that belongs among the overrides is named after a client's key, which no log may hold.
     let may_be_override = |field: &&Node| {
         let is_limit = |text: &str| {
-            text.parse::<crate::Rate>().is_ok() || text.eq_ignore_ascii_case("unlimited")
+            Limit::parse(text, None, None).is_ok() || text.eq_ignore_ascii_case("unlimited")
         };
         let names = FIELDS.into_iter().chain(["rate"]);
         crate::policy::words::closest(&field.name, names).is_none()
-            && field
-                .items()
-                .iter()
-                .any(|item| item.text().is_ok_and(is_limit))
+            && field.items().iter().any(|item| {
+                item.text().is_ok_and(is_limit)
+                    || item.get("rate").or(item.get("concurrency")).is_some()
+            })
     };
     if let Some(field) = table.fields()?.iter().find(may_be_override) {
         return Err(field.fault_here(
