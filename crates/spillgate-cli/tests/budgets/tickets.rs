@@ -150,6 +150,10 @@ pub fn requests_and_tokens_go_together(store: &str) {
         settled(57)
     );
     await_left(57, 9500);
+
+    let each = json!({"rule": "tokens", "key": "b", "cost": 500});
+    let ticket = reserve(fleet.api(0), json!({"all": [each, each]}));
+    assert_eq!(settle(fleet.api(1), &ticket, 200), settled(9600));
 }
 
 pub fn a_ticket_outlives_a_reload(store: &str) {

@@ -251,11 +251,17 @@ impl Enforcer {
         }
     }
 
-    /// The decisions of a settled tab. A line that needed no correction has none yet.
+    /// The decisions of a settled tab. A line that needed no correction has none yet, and that of a
+    /// usage which is in the tab twice may be from between its corrections.
     async fn standing(&self, tab: &Tab, real_costs: &[u64]) -> Result<Vec<Decision>, Error> {
         let is_shown = |line: &&Line| !self.policy.rules[line.place.rule].is_shadow;
+        let usage = |line: &Line| (line.key, self.limit_at(line.place).limiter.identity());
         let each = tab.lines.iter().filter(is_shown).map(|line| async move {
-            if real_costs[line.call] != line.cost && line.decision != Decision::default() {
+            let is_twin = |other: &Line| other.call != line.call && usage(other) == usage(line);
+            if real_costs[line.call] != line.cost
+                && line.decision != Decision::default()
+                && !tab.lines.iter().any(is_twin)
+            {
                 return Ok(line.decision);
             }
             let request = Request::new(&self.limit_at(line.place).limiter, line.key);
