@@ -1,3 +1,4 @@
+use std::pin::Pin;
 use std::slice;
 use std::sync::Arc;
 
@@ -167,8 +168,14 @@ impl AsyncLimiter {
     }
 
     /// See [`Limiter::check`].
+    #[inline]
     pub async fn check(&self, key: impl Key) -> Result<Decision, Error> {
-        self.request(key).check().await
+        // Spelled out, since a request that is moved into another future goes through memory.
+        let request = self.request(key);
+        match request.check_in_memory() {
+            Some(decision) => Ok(decision),
+            None => Ok(request.apply(Op::Check).await?.field_by_field()),
+        }
     }
 
     /// See [`Limiter::check_cost`].
@@ -225,7 +232,7 @@ impl AsyncLimiter {
     /// See [`Limiter::wait_all`].
     pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
         if has_blocks(requests) {
-            return Ok(Box::pin(admit(requests, Manner::WAIT)).await?.decisions);
+            return admit_all(requests, Manner::WAIT).await;
         }
         let decisions = Self::decide_as_given(requests, Manner::WAIT).await?;
         hold(requests, decisions.each()).await;
@@ -251,22 +258,30 @@ impl AsyncLimiter {
         }))
     }
 
-    #[inline]
-    pub(super) async fn decide_all(
-        requests: &[Request<'_, Self>],
+    #[inline(always)]
+    pub(super) fn decide_all<'a>(
+        requests: &'a [Request<'a, Self>],
         manner: Manner,
-    ) -> Result<Decisions, Error> {
-        if has_blocks(requests) {
-            return Ok(Box::pin(admit(requests, manner)).await?.decisions);
-        }
-        Self::decide_as_given(requests, manner).await
+    ) -> impl Future<Output = Result<Decisions, Error>> {
+        Self::decide(requests, manner, has_blocks(requests))
     }
 
     /// Books but does not wait, and knows nothing of blocks.
-    pub(super) async fn decide_as_given(
+    pub(super) fn decide_as_given<'a>(
+        requests: &'a [Request<'a, Self>],
+        manner: Manner,
+    ) -> impl Future<Output = Result<Decisions, Error>> {
+        Self::decide(requests, manner, false)
+    }
+
+    async fn decide(
         requests: &[Request<'_, Self>],
         manner: Manner,
+        heeds_blocks: bool,
     ) -> Result<Decisions, Error> {
+        if heeds_blocks {
+            return admit_all(requests, manner).await;
+        }
         let (op, wait) = (manner.op, manner.waits);
         let each = requests
             .iter()
@@ -299,6 +314,17 @@ impl AsyncLimiter {
         }
         Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
     }
+}
+
+/// The long way to a decision, kept out of the futures of the short one.
+type Detour<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
+
+#[inline(never)]
+fn admit_all<'a>(
+    requests: &'a [Request<'a, AsyncLimiter>],
+    manner: Manner,
+) -> Detour<'a, Decisions> {
+    Box::pin(async move { Ok(admit(requests, manner).await?.decisions) })
 }
 
 #[inline]
@@ -339,7 +365,7 @@ impl<'a> Request<'a, AsyncLimiter> {
     pub async fn check(self) -> Result<Decision, Error> {
         match self.check_in_memory() {
             Some(decision) => Ok(decision),
-            None => self.apply(Op::Check).await,
+            None => Ok(self.apply(Op::Check).await?.field_by_field()),
         }
     }
 
@@ -359,7 +385,7 @@ impl<'a> Request<'a, AsyncLimiter> {
     /// that keeps the order.
     pub async fn wait(self) -> Result<Decision, Error> {
         if self.limiter.blocks.is_some() {
-            return Box::pin(self.admit(Manner::WAIT)).await;
+            return self.admit(Manner::WAIT).await;
         }
         let decision = self.waiting().apply_alone(Op::Check).await?;
         hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
@@ -370,8 +396,10 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
         let limiter = self.limiter;
-        (limiter.store.is_memory() && limiter.blocks.is_none())
-            .then(|| self.of(&limiter.local).check_at(Clock::now))
+        if !limiter.store.is_memory() || limiter.blocks.is_some() {
+            return None;
+        }
+        Some(self.of(&limiter.local).check_alone_at(Clock::now))
     }
 
     #[inline(always)]
@@ -408,20 +436,26 @@ impl<'a> Request<'a, AsyncLimiter> {
         }
     }
 
-    #[inline]
-    pub(crate) async fn apply(self, op: Op) -> Result<Decision, Error> {
-        if self.limiter.blocks.is_some() && matches!(op, Op::Check | Op::Peek) {
-            return Box::pin(self.admit(Manner::of(op))).await;
-        }
-        self.apply_alone(op).await
-    }
-
-    async fn admit(self, manner: Manner) -> Result<Decision, Error> {
-        Ok(admit(slice::from_ref(&self), manner).await?.decisions.0[0])
+    #[inline(always)]
+    pub(crate) fn apply(self, op: Op) -> impl Future<Output = Result<Decision, Error>> {
+        self.run(op, self.limiter.blocks.is_some())
     }
 
     /// One operation on the limit's own state, with no regard to blocks.
-    pub(crate) async fn apply_alone(self, op: Op) -> Result<Decision, Error> {
+    #[inline(always)]
+    pub(crate) fn apply_alone(self, op: Op) -> impl Future<Output = Result<Decision, Error>> {
+        self.run(op, false)
+    }
+
+    #[inline(never)]
+    fn admit(self, manner: Manner) -> Detour<'a, Decision> {
+        Box::pin(async move { Ok(admit(slice::from_ref(&self), manner).await?.decisions.0[0]) })
+    }
+
+    async fn run(self, op: Op, heeds_blocks: bool) -> Result<Decision, Error> {
+        if heeds_blocks && matches!(op, Op::Check | Op::Peek) {
+            return self.admit(Manner::of(op)).await;
+        }
         // Boxed, so that a call on the memory store does not carry a large future.
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {

@@ -266,9 +266,6 @@ impl Limiter {
     /// Checks each request by itself, in order. With many keys in the store, this is several times
     /// faster than a call for each.
     pub fn check_batch(requests: &[Request<'_>]) -> Vec<Decision> {
-        if has_blocks(requests) {
-            return requests.iter().map(|request| request.check()).collect();
-        }
         check_batch(requests, |request| *request)
     }
 
@@ -297,20 +294,19 @@ impl<'a> Request<'a> {
     /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
     #[inline(always)]
     pub fn check(self) -> Decision {
-        if self.limiter.with_blocks().is_some() {
-            return self.check_with_blocks().field_by_field();
-        }
         self.check_at(Clock::now)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn check_with_blocks(self) -> Decision {
-        self.apply(Op::Check)
+    #[inline(always)]
+    fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
+        if self.limiter.with_blocks().is_some() {
+            return (self.out_of_line(|request| request.apply(Op::Check))).field_by_field();
+        }
+        self.check_alone_at(now)
     }
 
     #[inline(always)]
-    pub(super) fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
+    pub(super) fn check_alone_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
         let copy = &mut None;
         let terms = self.limiter.terms_in(copy);
         let (digest, patience) = (terms.digest(self.key as u64), self.patience(&terms.limit));

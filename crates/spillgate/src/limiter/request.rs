@@ -136,6 +136,25 @@ impl<'a, L> Request<'a, L> {
         }
     }
 
+    /// Calls `rare` with a request that it puts together anew. One that is passed whole lives in
+    /// memory, on the common path too, which costs a tenth of a check.
+    #[inline(always)]
+    pub(super) fn out_of_line<R>(self, rare: impl FnOnce(Self) -> R) -> R {
+        #[cold]
+        #[inline(never)]
+        fn call<'a, L, R>(
+            limiter: &'a L,
+            key: u128,
+            cost: u64,
+            wait: Wait,
+            rare: impl FnOnce(Request<'a, L>) -> R,
+        ) -> R {
+            let request = Request::new(limiter, key).cost(cost);
+            rare(Request { wait, ..request })
+        }
+        call(self.limiter, self.key, self.cost, self.wait, rare)
+    }
+
     /// The same request, of another limiter on the same store.
     #[inline(always)]
     pub(crate) fn of<M>(self, limiter: &M) -> Request<'_, M> {
