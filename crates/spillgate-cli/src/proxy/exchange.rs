@@ -66,7 +66,7 @@ pub async fn answer(
     let upgrade = upgrade.flatten();
     let sent = proxy.upstream.send(head, upload, upgrade.is_some()).await;
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
-    let mut tunnel = None;
+    let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {
         Ok(Relay::Body(response)) => {
             response.map(|body| Download::new(Content::Relayed(body), in_progress))
@@ -77,16 +77,21 @@ pub async fn answer(
         }
         Err(failure) => {
             proxy.report(&failure);
+            failed = Some(failure.may_have_arrived());
             ours(failure.problem().response(), in_progress)
         }
     };
     let (mut head, body) = response.into_parts();
-    let mut tab = match admitted {
-        Admitted::Closed(limits) => {
+    let mut tab = match (admitted, failed) {
+        (Admitted::Closed(limits), _) => {
             limits.apply(&mut head.headers);
             None
         }
-        Admitted::Open(tab) => {
+        (Admitted::Open(tab), Some(may_have_arrived)) => {
+            Box::pin(tab.unanswered(may_have_arrived, &mut head.headers)).await;
+            None
+        }
+        (Admitted::Open(tab), None) => {
             let goes_on = tunnel.is_some() || !body.is_end_stream();
             Box::pin(tab.answered(head.status, &mut head.headers, goes_on)).await
         }

@@ -43,6 +43,11 @@ impl Failure {
         Problem::new(status, detail)
     }
 
+    /// Whether the service may have seen the request.
+    pub fn may_have_arrived(&self) -> bool {
+        !matches!(self, Self::Unreachable(_) | Self::ConnectTimeout)
+    }
+
     /// What the upstream did wrong. `None` if the fault is the client's.
     pub fn cause(&self) -> Option<String> {
         Some(match self {

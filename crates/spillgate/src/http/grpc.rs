@@ -1,4 +1,4 @@
-//! A rejection as a gRPC status.
+//! Between gRPC statuses and HTTP's.
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
@@ -8,10 +8,19 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use crate::http::Rejection;
 
 /// The content type to answer with, if the request is a gRPC or gRPC-Web call.
-pub(super) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
+pub(crate) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
     let content_type = request.get(CONTENT_TYPE)?;
     let is_grpc = content_type.as_bytes().starts_with(b"application/grpc");
     is_grpc.then(|| content_type.clone())
+}
+
+/// The `grpc-status` among these fields, as the HTTP status that `google.rpc.Code` pairs it with.
+pub(crate) fn status_in(fields: &HeaderMap) -> Option<StatusCode> {
+    const BY_CODE: [u16; 17] = [
+        200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401,
+    ];
+    let code: usize = fields.get("grpc-status")?.to_str().ok()?.parse().ok()?;
+    StatusCode::from_u16(*BY_CODE.get(code).unwrap_or(&500)).ok()
 }
 
 /// A "trailers-only" response: HTTP 200, with the status in its headers and no body.

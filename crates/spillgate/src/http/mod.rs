@@ -6,7 +6,7 @@
 )]
 
 pub(crate) mod client;
-mod grpc;
+pub(crate) mod grpc;
 pub(crate) mod headers;
 #[cfg(feature = "tower")]
 mod layer;

@@ -145,11 +145,22 @@ where
         let cost = layer.cost.as_ref().map_or(1, |cost| cost(&head));
         Box::pin(async move {
             let turn = layer.limiter.request(&key).cost(cost);
-            let decision = turn.max_wait(layer.max_wait).wait().await?;
-            if !decision.is_allowed() {
-                return Err(NoTurn(decision).into());
+            let wait_for_turn = async || match turn.max_wait(layer.max_wait).wait().await? {
+                decision if decision.is_allowed() => Ok(()),
+                rejection => Err(BoxError::from(NoTurn(rejection))),
+            };
+            wait_for_turn().await?;
+            let mut was_busy = false;
+            let ready = std::future::poll_fn(|cx| {
+                let ready = inner.poll_ready(cx).map_err(Into::into);
+                was_busy |= ready.is_pending();
+                ready
+            });
+            ready.await?;
+            // That turn has passed. Requests that the client held back must not leave together.
+            if was_busy {
+                wait_for_turn().await?;
             }
-            std::future::poll_fn(|cx| inner.poll_ready(cx).map_err(Into::into)).await?;
             let response = inner.call(Request::from_parts(head, body));
             let response = response.await.map_err(Into::into)?;
             if let Some(pause) = pause_in(response.status(), response.headers()) {

@@ -19,6 +19,8 @@ pub(crate) struct Manner {
     /// Spends from no lease, since only a charge in the store has a receipt.
     #[cfg_attr(not(feature = "_shared"), allow(dead_code))]
     pub needs_receipts: bool,
+    /// False if a rejection may be for our own lack of patience, and not the client's fault.
+    pub may_ban: bool,
 }
 
 impl Manner {
@@ -27,6 +29,7 @@ impl Manner {
             op,
             waits: false,
             needs_receipts: false,
+            may_ban: true,
         }
     }
 
@@ -62,15 +65,17 @@ pub(crate) async fn admit(
             admitted.for_each(|decision| decision.delay += waited);
             return Ok(admission);
         }
-        // A pause began while we waited, so we queue again. A bucket's level now stands for the
-        // pause, and must stay.
-        for (request, decision) in requests.iter_mut().zip(decisions.each()) {
-            let limit = request.limiter.limit();
-            if let Some(receipt) = decision.receipt.filter(|_| !limit.algorithm.is_bucket()) {
-                request.give_back(Op::Refund(Some(receipt)), receipt);
+        // A pause began while we waited, so we queue again.
+        for (request, decision) in requests.iter().zip(decisions.each()) {
+            if let Some(receipt) = decision.receipt
+                && !request.is_emptied_by_pause(&requests)
+            {
+                request.give_back(receipt.refund(&request.limiter.limit()), receipt);
             }
-            *request = request.having_waited(delay);
         }
+        requests
+            .iter_mut()
+            .for_each(|it| *it = it.having_waited(delay));
         waited += delay;
     }
 }
@@ -90,16 +95,15 @@ async fn decide_to_the_end(
     requests: &[Request<'_, AsyncLimiter>],
     manner: Manner,
 ) -> Result<Admission, Error> {
-    #[cfg(feature = "_shared")]
     if let Some(first) = requests.iter().find(|request| request.is_for_a_slot())
-        && let Some(shared) = &first.limiter.store().shared
+        && !first.limiter.store().is_memory()
     {
         let owned = Vec::from_iter(requests.iter().map(|it| (it.limiter.clone(), it.of(&()))));
-        let task = shared.spawn(async move {
+        let task = first.limiter.store().run_to_the_end(async move {
             let requests = Vec::from_iter(owned.iter().map(|(limiter, it)| it.of(limiter)));
             decide(&requests, manner).await
         });
-        return task.await?;
+        return task.await;
     }
     decide(requests, manner).await
 }
@@ -127,7 +131,7 @@ async fn decide(
             decision.next_unit_after = decision.next_unit_after.min(SECOND);
         }
     }
-    if manner.op == Op::Check && !decisions.is_allowed() {
+    if manner.op == Op::Check && manner.may_ban && !decisions.is_allowed() {
         Box::pin(probed.ban_offenders(&mut decisions.0)).await?;
     }
     Ok(Admission {

@@ -480,11 +480,11 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(self.apply_alone(Op::Reset).await?.reset_after > 0)
     }
 
-    /// As [`forget`](Self::forget), in the memory that stands in for a shared store in an outage.
+    /// Goes to the memory that stands in for a shared store in an outage.
     #[cfg(feature = "policy")]
-    pub(crate) fn forget_locally(self) -> bool {
+    pub(crate) fn apply_locally(self, op: Op) -> Decision {
         let (store, item) = self.filed();
-        store.apply(Op::Reset, &item).reset_after > 0
+        store.apply(op, &item)
     }
 
     /// Refunds or cancels the charge that `receipt` names, without waiting for the store.

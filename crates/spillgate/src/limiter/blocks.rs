@@ -116,6 +116,20 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(())
     }
 
+    /// Whether it is on the bucket whose level stands for a pause: of those in `set` that share one,
+    /// that of the shortest period.
+    pub(super) fn is_emptied_by_pause(&self, set: &[Self]) -> bool {
+        let pause = |request: &Self| request.block(|it| &it.pause).map(std::ptr::from_ref);
+        let limit = self.limiter.limit();
+        let is_faster = |other: &Self| {
+            let theirs = other.limiter.limit();
+            pause(other) == pause(self)
+                && !theirs.is_concurrency()
+                && theirs.rate.period < limit.rate.period
+        };
+        limit.algorithm.is_bucket() && pause(self).is_some() && !set.iter().any(is_faster)
+    }
+
     /// Whether a pause is in force now.
     pub(super) async fn is_paused(self) -> Result<bool, Error> {
         let Some(pause) = self.block(|blocks| &blocks.pause) else {
@@ -147,7 +161,9 @@ impl<'a> Request<'a, AsyncLimiter> {
         let evidence = self.limiter.evidence();
         let excess = self.of(evidence.as_ref().unwrap_or(self.limiter));
         excess.forget_rejection();
-        if excess.apply_alone(Op::Peek).await?.is_allowed() {
+        let confirmed = excess.apply_alone(Op::Peek).await?;
+        let is_fair = !confirmed.degraded || self.limiter.store().keeps_whole_limits_in_outages();
+        if confirmed.is_allowed() || !is_fair {
             return Ok(0);
         }
         let impose = Request::new(&ban.imposer, self.key).cost(2);

@@ -1,4 +1,5 @@
-//! Limits on requests in flight. A slot is a hit in a sliding log whose period is the timeout.
+//! Limits on requests in flight. A slot is a hit in a sliding counter whose period is the timeout,
+//! so a key has few entries however many requests it has in flight.
 
 use std::fmt;
 use std::slice;
@@ -36,7 +37,7 @@ impl Limit {
         }
         Ok(Self {
             role: Role::Concurrency,
-            ..Self::sliding_log(Rate::new(slots, timeout)?)
+            ..Self::sliding_counter(Rate::new(slots, timeout)?)
         })
     }
 
@@ -63,7 +64,8 @@ impl Concurrency {
     }
 
     /// Sets how long the slots of a process that has died stay taken: from 100 ms to 1 day, and
-    /// 30 s by default. A live one renews its slots three times in that span.
+    /// 30 s by default. A live one renews its slots three times in that span. Slots that were
+    /// taken at about the same time come back together, up to a sixtieth of the timeout late.
     pub fn with_timeout(&self, timeout: Duration) -> Result<Self, Error> {
         let limit = Limit::concurrency(self.0.limit().capacity, timeout)?;
         Ok(Self(self.0.with_limit(limit)))
@@ -131,10 +133,18 @@ impl Slot {
         }
     }
 
-    /// Leaves the slot taken, for whoever gets the receipt to renew and free.
+    /// Stops renewing the slot, so that its receipt stays the same. Dropping it still frees it.
     #[cfg(feature = "policy")]
-    pub(crate) fn into_receipt(self) -> Option<Receipt> {
-        self.0?.take_receipt()
+    pub(crate) fn final_receipt(&self) -> Option<Receipt> {
+        let mut state = self.0.as_ref()?.state();
+        state.next_renewal = None;
+        state.receipt
+    }
+
+    /// Leaves the slot taken, for whoever has its receipt to renew and free.
+    #[cfg(feature = "policy")]
+    pub(crate) fn hand_over(self) {
+        self.0.inspect(|hold| _ = hold.take_receipt());
     }
 }
 

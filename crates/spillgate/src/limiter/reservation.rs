@@ -18,9 +18,10 @@ use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, Limiter, Recei
 /// # Ok::<(), spillgate::Error>(())
 /// ```
 ///
-/// The rest of the estimate goes back as far as it still counts, so never to a later window. An
-/// excess is charged at the time of settling, into debt if need be. To count only failures, reserve
-/// 1 and settle at 0 on success.
+/// The rest of the estimate goes back as far as it still counts, so never to a later window. A
+/// token bucket takes its refill to have paid for the estimate first, so for slow calls on a busy
+/// key, prefer a window. An excess is charged at the time of settling, into debt if need be. To
+/// count only failures, reserve 1 and settle at 0 on success.
 #[derive(Debug)]
 #[must_use = "the request may have been rejected"]
 pub struct Reservation<'a, L = Limiter> {
@@ -54,8 +55,8 @@ impl<'a, L> Reservation<'a, L> {
     }
 
     #[inline]
-    fn correction(&self, cost: u64) -> (Request<'a, L>, Op) {
-        let correction = self.request.correction(self.decision.receipt, cost);
+    fn correction(&self, limit: &Limit, cost: u64) -> (Request<'a, L>, Op) {
+        let correction = self.request.correction(limit, self.decision.receipt, cost);
         (correction.filter(|_| self.is_allowed())).unwrap_or((self.request.cost(0), Op::Peek))
     }
 }
@@ -65,7 +66,7 @@ impl Reservation<'_> {
     /// that was rejected charges nothing.
     #[inline]
     pub fn settle(self, cost: u64) -> u64 {
-        let (request, op) = self.correction(cost);
+        let (request, op) = self.correction(&self.request.limiter.limit(), cost);
         request.apply(op).remaining
     }
 }
@@ -77,7 +78,7 @@ impl Reservation<'_, AsyncLimiter> {
     /// # Errors
     /// If there is something to give back and the store is away. The estimate then stays charged.
     pub async fn settle(self, cost: u64) -> Result<u64, Error> {
-        let (request, op) = self.correction(cost);
+        let (request, op) = self.correction(&self.request.limiter.limit(), cost);
         Ok(request.apply(op).await?.remaining)
     }
 }
@@ -85,9 +86,14 @@ impl Reservation<'_, AsyncLimiter> {
 impl<L> Request<'_, L> {
     /// What turns this request's charge into one of `cost`, if anything must.
     #[inline]
-    pub(crate) fn correction(self, receipt: Option<Receipt>, cost: u64) -> Option<(Self, Op)> {
+    pub(crate) fn correction(
+        self,
+        limit: &Limit,
+        receipt: Option<Receipt>,
+        cost: u64,
+    ) -> Option<(Self, Op)> {
         let op = match cost.cmp(&self.cost) {
-            std::cmp::Ordering::Less => Op::Refund(Some(receipt?)),
+            std::cmp::Ordering::Less => receipt?.refund(limit),
             std::cmp::Ordering::Equal => return None,
             std::cmp::Ordering::Greater => Op::Charge { delay: 0 },
         };

@@ -302,13 +302,13 @@ impl Enforcer {
     ) -> Result<(), Error> {
         let requests = &charges.enforced[..];
         let manner = Manner {
-            op: if mode == Mode::Peek {
+            waits: charges.may_hold && mode.waits(),
+            needs_receipts: charges.is_for_a_ticket,
+            ..Manner::of(if mode == Mode::Peek {
                 Op::Peek
             } else {
                 Op::Check
-            },
-            waits: charges.may_hold && mode.waits(),
-            needs_receipts: charges.is_for_a_ticket,
+            })
         };
         let mut admission = match manner.waits {
             true => self.hold(requests, manner).await?,
@@ -336,6 +336,10 @@ impl Enforcer {
         let impatient = requests
             .iter()
             .map(|request| request.max_wait(Duration::ZERO));
+        let manner = Manner {
+            may_ban: false,
+            ..manner
+        };
         admit(&impatient.collect::<Requests<'_>>(), manner).await
     }
 

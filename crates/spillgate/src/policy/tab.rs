@@ -12,7 +12,7 @@ use super::bound::{BoundLimit, BoundTier};
 use super::verdict::{Met, Standing};
 use super::{Enforcer, Rule, Verdict};
 use crate::algorithm::Op;
-use crate::http::{RateLimitHeaders, retry_after};
+use crate::http::{RateLimitHeaders, grpc, retry_after};
 use crate::limiter::Admission;
 use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
 
@@ -23,6 +23,8 @@ use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
 pub struct Tab {
     pub(super) enforcer: Arc<Enforcer>,
     pub(super) lines: Vec<Line>,
+    /// The status that `count` goes by, once it is known.
+    outcome: Option<StatusCode>,
 }
 
 /// One limit's share of a tab.
@@ -32,6 +34,8 @@ pub(super) struct Line {
     pub place: Place,
     pub key: u128,
     pub cost: u64,
+    /// The real cost, once the response has given it.
+    pub reported: Option<u64>,
     pub decision: Decision,
     pub slot: Option<Slot>,
     /// The charge can still be corrected.
@@ -61,6 +65,7 @@ impl Tab {
         Self {
             enforcer: enforcer.myself.upgrade().expect("it is borrowed"),
             lines: Vec::new(),
+            outcome: None,
         }
     }
 
@@ -84,6 +89,7 @@ impl Tab {
                 place,
                 key: request.key,
                 cost: request.cost,
+                reported: None,
                 decision: *decision,
                 slot: None,
                 is_open: !request.limiter.limit().is_concurrency(),
@@ -105,14 +111,13 @@ impl Tab {
         headers: &mut HeaderMap,
         has_body: bool,
     ) -> Option<Self> {
-        let enforcer = Arc::clone(&self.enforcer);
-        let settled = self.settle(|rule, line| match &rule.settled_by {
-            _ if !rule.counts(status) => Some(0),
-            Some(name) if has_body && !headers.contains_key(name) => None,
-            _ => Some(enforcer.reported_cost(rule, headers).unwrap_or(line.cost)),
-        });
-        // Where the store is away the estimate stays charged, and the client is none the worse.
-        let _ = settled.await;
+        // A gRPC call's outcome is in its trailers, unless it failed at once.
+        let outcome = match grpc::content_type(headers).filter(|_| status.is_success()) {
+            Some(_) => grpc::status_in(headers),
+            None => Some(status),
+        };
+        self.outcome = outcome;
+        self.settle_by(headers, has_body).await;
         if let Some(length) = retry_after::pause_in(status, headers) {
             self.pause(length).await;
         }
@@ -124,15 +129,44 @@ impl Tab {
         self.lines.iter().any(is_open).then_some(self)
     }
 
+    /// As [`answered`](Self::answered), for a response that is not the service's, such as a proxy's
+    /// 504. If the request cannot have reached the service, charges that depend on its answer go
+    /// back. Otherwise they stay, but lead to no ban.
+    pub async fn unanswered(mut self, may_have_arrived: bool, headers: &mut HeaderMap) {
+        let is_open = |rule: &Rule| rule.counted.is_some() || rule.settled_by.is_some();
+        let settled = self.settle(|rule, _| (!may_have_arrived && is_open(rule)).then_some(0));
+        let _ = settled.await;
+        self.free_slots().await;
+        self.headers().apply(headers);
+    }
+
     /// The body has ended, with these trailers.
     pub(crate) async fn close(mut self, trailers: HeaderMap) {
-        let enforcer = Arc::clone(&self.enforcer);
-        let cost = |rule: &Rule, line: &Line| {
-            let reported = enforcer.reported_cost(rule, &trailers);
-            Some(reported.unwrap_or(line.cost))
-        };
-        let _ = self.settle(cost).await;
+        self.outcome = self.outcome.or_else(|| grpc::status_in(&trailers));
+        self.settle_by(&trailers, false).await;
         self.free_slots().await;
+    }
+
+    /// Settles each charge that the outcome and these headers or trailers decide.
+    async fn settle_by(&mut self, fields: &HeaderMap, more_may_come: bool) {
+        let (enforcer, outcome) = (Arc::clone(&self.enforcer), self.outcome);
+        for line in self.lines.iter_mut().filter(|line| line.is_open) {
+            let rule = &enforcer.policy.rules[line.place.rule];
+            line.reported = line
+                .reported
+                .or_else(|| enforcer.reported_cost(rule, fields));
+        }
+        let settled = self.settle(|rule, line| {
+            let lacks_outcome = rule.counted.is_some() && outcome.is_none();
+            let lacks_cost = rule.settled_by.is_some() && line.reported.is_none();
+            match outcome {
+                Some(status) if !rule.counts(status) => Some(0),
+                _ if more_may_come && (lacks_outcome || lacks_cost) => None,
+                _ => Some(line.reported.unwrap_or(line.cost)),
+            }
+        });
+        // Where the store is away the estimate stays charged, and the client is none the worse.
+        let _ = settled.await;
     }
 
     /// Corrects each open charge for which `real_cost` has an answer.
@@ -193,7 +227,9 @@ impl Line {
     async fn correct(&mut self, limiter: &AsyncLimiter, cost: u64) -> Result<(), Error> {
         self.is_open = false;
         let request = Request::new(limiter, self.key).cost(self.cost);
-        if let Some((request, op)) = request.correction(self.decision.receipt, cost) {
+        if let Some((request, op)) =
+            request.correction(&limiter.limit(), self.decision.receipt, cost)
+        {
             self.decision = request.apply_alone(op).await?;
         }
         if cost > 0

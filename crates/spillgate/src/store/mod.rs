@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 #[cfg(feature = "_shared")]
 use self::shared::{SharedStats, SharedStore, StoreBuilder};
-use crate::{AsyncLimiter, Limit, MemoryStore};
+use crate::{AsyncLimiter, Error, Limit, MemoryStore};
 
 /// Any store, behind the async calls. Clones share it.
 #[derive(Clone, Debug)]
@@ -51,6 +51,28 @@ impl Store {
         self.local.stats()
     }
 
+    /// Runs `work`, whose steps belong together, to its end even if the caller leaves. In memory it
+    /// ends at the first poll.
+    pub(crate) async fn run_to_the_end<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return shared.spawn(work).await?;
+        }
+        work.await
+    }
+
+    /// Whether a degraded rejection means that the key is over its limit.
+    pub(crate) fn keeps_whole_limits_in_outages(&self) -> bool {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return shared.on_store_error() == shared::OnStoreError::Local;
+        }
+        true
+    }
+
     /// Whether the store has answered at least once.
     pub fn is_ready(&self) -> bool {
         #[cfg(feature = "_shared")]
@@ -64,7 +86,7 @@ impl Store {
 #[cfg(feature = "_shared")]
 impl Store {
     /// Opens the store at `url` with the default options; see [`StoreBuilder::connect`].
-    pub async fn connect(url: &str) -> Result<Self, crate::Error> {
+    pub async fn connect(url: &str) -> Result<Self, Error> {
         Self::builder().connect(url).await
     }
 

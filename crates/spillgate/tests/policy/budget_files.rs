@@ -98,6 +98,7 @@ fn what_cannot_work_is_refused_with_its_reason() {
         ("9/s", "count = [401]", "{ status = [401, 403] }"),
         ("9/s", "count.status = [41]", "is not a status"),
         ("9/s", "count.status = []", "empty"),
+        ("9/s", "ban = '1h'\npause = true", "rules of their own"),
         ("9/s", "ban = '0'", "from 1ms"),
         ("9/s", "ban = 15", "unit is missing"),
         ("9/s", "ban = '1h'\nsync = 'lease'", "cannot be leased"),

@@ -124,3 +124,43 @@ fn retry_after_is_seconds_or_a_date() {
         );
     }
 }
+
+#[test]
+fn requests_that_a_busy_client_held_back_do_not_leave_together() {
+    #[derive(Clone)]
+    struct ReadyAtTen(ManualClock);
+
+    impl tower::Service<Request<()>> for ReadyAtTen {
+        type Response = Response<u64>;
+        type Error = Infallible;
+        type Future = std::future::Ready<Result<Response<u64>, Infallible>>;
+
+        fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> Poll<Result<(), Infallible>> {
+            if self.0.now() < seconds(10) {
+                Poll::Pending
+            } else {
+                Poll::Ready(Ok(()))
+            }
+        }
+
+        fn call(&mut self, _: Request<()>) -> Self::Future {
+            std::future::ready(Ok(Response::new(self.0.now().as_secs())))
+        }
+    }
+
+    let clock = ManualClock::new();
+    let store = Store::from(MemoryStore::builder().clock(&clock).build());
+    let client =
+        PacingLayer::from(store.limiter("out", each_second())).layer(ReadyAtTen(clock.clone()));
+    let mut calls = Vec::from([(); 3].map(|()| Box::pin(client.clone().oneshot(Request::new(())))));
+    let mut sent_at = Vec::new();
+    for _ in 0..20 {
+        calls.retain_mut(|call| {
+            poll(call.as_mut())
+                .map(|it| sent_at.push(*it.unwrap().body()))
+                .is_pending()
+        });
+        clock.advance(seconds(1));
+    }
+    assert_eq!(sent_at, [10, 11, 12]);
+}

@@ -11,6 +11,7 @@ use http::{HeaderMap, Request, Response};
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use spillgate::http::{RateLimitLayer, ResponseBody};
+use spillgate::policy::Mode;
 use tower::{Layer, ServiceExt, service_fn};
 
 use crate::support::*;
@@ -107,6 +108,47 @@ fn only_failures_use_up_a_login_limit() {
         1,
         "leaving before the answer gives nothing back"
     );
+}
+
+#[test]
+fn a_grpc_failure_counts_by_its_own_status() {
+    const GRPC: (&str, &str) = ("content-type", "application/grpc");
+    let site = Site::with_rule(LOGIN);
+    site.exchange(200, &[GRPC, ("grpc-status", "16")]);
+    for (code, left) in [(Some(0), 4), (Some(7), 3), (Some(14), 3), (None, 2)] {
+        let trailers =
+            code.map(|code| HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.into())]));
+        now(site
+            .in_flight(1)
+            .remove(0)
+            .answer(200, &[GRPC], trailers)
+            .collect())
+        .unwrap();
+        assert_eq!(site.left(), left, "{code:?}");
+    }
+}
+
+#[test]
+fn a_request_that_got_no_answer_is_given_back_only_if_it_never_arrived() {
+    let site = Site::with_rule("limit = '2/min'\ncount.status = '5xx'\nban = '1h'");
+    for (may_have_arrived, left) in [(false, 2), (true, 1), (true, 0)] {
+        let (enforcer, sent) = (site.gate.current(), request("/"));
+        let mut verdict = now(enforcer.decide_request(&sent.view(), Mode::Serve)).unwrap();
+        now(verdict
+            .take_tab()
+            .unwrap()
+            .unanswered(may_have_arrived, &mut HeaderMap::new()));
+        assert_eq!(site.left(), left);
+    }
+    assert_eq!(header(&site.exchange(200, &[]), "retry-after"), "60");
+}
+
+#[test]
+fn a_full_queue_of_ours_bans_nobody() {
+    let fields = "limit = '5/5s'\nalgorithm = 'leaky-bucket'\nban = '1h'";
+    let site = Site::new(&format!("max_held = 0\n{}", rule(fields)));
+    assert_eq!(site.exchange(200, &[]).status(), 200);
+    assert_eq!(header(&site.exchange(200, &[]), "retry-after"), "1");
 }
 
 #[test]

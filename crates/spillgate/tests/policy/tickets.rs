@@ -72,6 +72,22 @@ fn a_ticket_settles_once_and_only_its_estimate() {
 }
 
 #[test]
+fn a_rules_own_cost_can_be_the_estimate() {
+    let site = Site::new(&format!(
+        "{MODEL}{}",
+        rule("limit = '9000/min'\ncost = 1000")
+    ));
+    assert!(
+        site.settle(&site.ticket(&[("calls", Some(1)), ("r", None)]), 400)
+            .unwrap()
+    );
+    assert_eq!(
+        [site.remaining("calls", "a"), site.remaining("r", "a")],
+        [59, 8600]
+    );
+}
+
+#[test]
 fn a_cost_that_could_be_for_either_rule_is_refused_and_the_ticket_stays_good() {
     let site = Site::new(MODEL);
     let ticket = site.ticket(&[("tokens", Some(1000)), ("output", Some(500))]);
@@ -95,7 +111,7 @@ fn a_cost_that_could_be_for_either_rule_is_refused_and_the_ticket_stays_good() {
 fn no_altered_or_foreign_ticket_gives_anything_back() {
     let site = Site::new(MODEL);
     let ticket = site.ticket(&[("tokens", Some(1000))]);
-    for at in 2..ticket.len() {
+    for at in 0..ticket.len() {
         let other = if &ticket[at..=at] == "A" { "B" } else { "A" };
         let altered = format!("{}{other}{}", &ticket[..at], &ticket[at + 1..]);
         for text in [&altered, &ticket[..at]] {

@@ -23,6 +23,12 @@ pub(super) fn read(table: &Node, rule: &mut Rule) -> Parsed<()> {
     })?)
     .flatten();
 
+    if let Some(ban) = table.get("ban").filter(|_| rule.longest_pause.is_some()) {
+        return Err(ban.fault(
+            "a key that has been paused is over its limit through no fault of its own: put `ban` and `pause` in rules of their own",
+        ));
+    }
+
     let rates = || {
         rule.tiers
             .iter()

@@ -1,8 +1,8 @@
 //! A ticket as text: URL-safe base64 of the bytes below. Integers are big-endian.
 //!
 //! ```text
-//! u8 1 if the marker is on the issuing node alone;  6 bytes: the start of the SHA-256 of the rest
-//! u8 version, 1;  16 random bytes
+//! 6 bytes: the start of the SHA-256 of the rest
+//! u8 version, 1;  u8 1 if the marker is on the issuing node alone, or 0;  16 random bytes
 //! for each limit:  u8 length, rule name, u32 tier, u64 limit's identity, u128 key's digest,
 //!                  u64 cost, u8 flags;  with a receipt, u64 time, u128 level
 //! ```
@@ -49,9 +49,9 @@ pub(super) struct Entry {
 }
 
 impl Ticket {
-    pub fn new(nonce: [u64; 2], entries: Vec<Entry>) -> Self {
+    pub fn new(nonce: [u64; 2], is_local: bool, entries: Vec<Entry>) -> Self {
         let mut content = Vec::with_capacity(128);
-        content.push(VERSION);
+        content.extend([VERSION, is_local.into()]);
         content.extend(nonce.into_iter().flat_map(u64::to_be_bytes));
         entries
             .iter()
@@ -59,14 +59,13 @@ impl Ticket {
         Self {
             entries,
             digest: Sha256::digest(&content).into(),
-            is_local: false,
+            is_local,
             content,
         }
     }
 
     pub fn text(&self) -> String {
-        let is_local = [u8::from(self.is_local)];
-        URL_SAFE_NO_PAD.encode([&is_local, &self.digest[..CHECK_BYTES], &self.content].concat())
+        URL_SAFE_NO_PAD.encode([&self.digest[..CHECK_BYTES], &self.content].concat())
     }
 
     pub fn read(text: &str) -> Result<Self, Error> {
@@ -77,14 +76,13 @@ impl Ticket {
     }
 
     fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
-        let [is_local @ (0 | 1)] = take(&mut bytes)? else {
-            return None;
-        };
         let check: [u8; CHECK_BYTES] = take(&mut bytes)?;
         let (content, digest) = (bytes.to_vec(), <[u8; 32]>::from(Sha256::digest(bytes)));
-        if !digest.starts_with(&check) || take::<17>(&mut bytes)?[0] != VERSION {
+        let [VERSION, is_local, ..] =
+            take::<18>(&mut bytes).filter(|_| digest.starts_with(&check))?
+        else {
             return None;
-        }
+        };
         let mut entries = Vec::new();
         while !bytes.is_empty() {
             entries.push(Entry::read(&mut bytes)?);
@@ -164,7 +162,7 @@ mod tests {
     /// During an upgrade, one release settles what another has issued.
     #[test]
     fn the_text_never_changes() {
-        const TEXT: &str = "ACQBAbKHEQEAAAAAAAAACAAAAAAAAAAJA2FwaQAAAAIAAAAAAAAAAwAAAAAA\
+        const TEXT: &str = "G0m0NTpZAQAAAAAAAAAACAAAAAAAAAAJA2FwaQAAAAIAAAAAAAAAAwAAAAAA\
             AAAAAAAAAAAAAAQAAAAAAAAABQUAAAAAAAAABgAAAAAAAAAAAAAAAAAAAAc";
         let entries = vec![Entry {
             rule: "api".into(),
@@ -176,7 +174,7 @@ mod tests {
             is_in_doubt: false,
             receipt: Some(Receipt::new(6, 7, 5)),
         }];
-        assert_eq!(Ticket::new([8, 9], entries.clone()).text(), TEXT);
+        assert_eq!(Ticket::new([8, 9], false, entries.clone()).text(), TEXT);
         assert_eq!(Ticket::read(TEXT).unwrap().entries, entries);
     }
 }

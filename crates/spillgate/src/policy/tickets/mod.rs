@@ -21,7 +21,7 @@ use super::words::quoted;
 use super::{Call, Enforcer, Mode, Rule, Tab, Verdict};
 use crate::algorithm::Op;
 use crate::limit::Role;
-use crate::{AsyncLimiter, Decision, Error, Limit, Rate, Request, Store};
+use crate::{AsyncLimiter, Decision, Error, Limit, Rate, Request, Slot, Store};
 
 const LIFE: Duration = Duration::from_secs(3600);
 
@@ -63,9 +63,17 @@ impl Issuer {
     async fn issue(&self, entries: Vec<Entry>, must_last: Duration) -> Result<String, Error> {
         let number = self.issued.fetch_add(1, Relaxed);
         let nonce = [0u8, 1].map(|half| self.random.hash_one((number, half)));
-        let mut ticket = Ticket::new(nonce, entries);
         let lives = must_last.as_secs().div_ceil(LIFE.as_secs()).max(1);
-        ticket.is_local = (self.markers.charge(&ticket.digest[..], lives).await?).is_degraded();
+        let ticket = Ticket::new(nonce, false, entries);
+        let marker = self.markers.request(&ticket.digest[..]).cost(lives);
+        if !marker.apply(Op::Charge { delay: 0 }).await?.is_degraded() {
+            return Ok(ticket.text());
+        }
+        // The store may have that marker even so, so the ticket must be another.
+        let _ = marker.apply_locally(Op::Reset);
+        let ticket = Ticket::new(nonce, true, ticket.entries);
+        let marker = self.markers.request(&ticket.digest[..]).cost(lives);
+        let _ = marker.apply_locally(Op::Charge { delay: 0 });
         Ok(ticket.text())
     }
 
@@ -73,7 +81,7 @@ impl Issuer {
     async fn redeem(&self, ticket: &Ticket) -> Result<bool, Error> {
         let marker = self.markers.request(&ticket.digest[..]);
         match ticket.is_local {
-            true => Ok(marker.forget_locally()),
+            true => Ok(marker.apply_locally(Op::Reset).reset_after > 0),
             false => marker.forget().await,
         }
     }
@@ -116,7 +124,7 @@ impl Enforcer {
         let Some(tab) = verdict.take_tab() else {
             return Ok((verdict, None));
         };
-        let entries = tab.lines.into_iter().map(|line| Entry {
+        let entries = tab.lines.iter().map(|line| Entry {
             rule: self.policy.rules[line.place.rule].name.clone(),
             tier: line.place.tier as u32,
             limit: self.limit_at(line.place).limiter.identity(),
@@ -124,9 +132,12 @@ impl Enforcer {
             cost: line.cost,
             is_estimate: estimates.contains(&line.call),
             is_in_doubt: estimates.is_empty(),
-            receipt: (line.slot).map_or(line.decision.receipt, |slot| slot.into_receipt()),
+            receipt: (line.slot.as_ref()).map_or(line.decision.receipt, Slot::final_receipt),
         });
         let ticket = self.issue(entries.collect()).await?;
+        // Only now, so that a caller that has left by then frees its slots.
+        let slots = tab.lines.into_iter().filter_map(|line| line.slot);
+        slots.for_each(Slot::hand_over);
         Ok((verdict, Some(ticket)))
     }
 
@@ -158,6 +169,7 @@ impl Enforcer {
                 place,
                 key: entry.key,
                 cost: entry.cost,
+                reported: None,
                 decision: Decision {
                     receipt: entry.receipt,
                     ..Decision::default()
@@ -167,11 +179,15 @@ impl Enforcer {
             });
             real_costs.push(real_cost);
         }
-        if !self.tickets.redeem(&ticket).await? {
-            return Ok(None);
-        }
-        tab.settle(|_, line| Some(real_costs[line.call])).await?;
-        Ok(Some(self.standing(&tab, &real_costs).await?))
+        // A caller that left in between would have spent its ticket and settled nothing.
+        let work = async move {
+            if !tab.enforcer.tickets.redeem(&ticket).await? {
+                return Ok(None);
+            }
+            tab.settle(|_, line| Some(real_costs[line.call])).await?;
+            Ok(Some(tab.enforcer.standing(&tab, &real_costs).await?))
+        };
+        self.tickets.markers.store().run_to_the_end(work).await
     }
 
     /// Keeps a ticket's concurrency slots for another `concurrency_timeout`. Returns the ticket that
@@ -287,9 +303,10 @@ impl Settlement<'_> {
 /// The positions of the calls that a plain `cost` will settle; none if that would be a guess.
 fn estimates<K>(calls: &[Call<'_, K>], rules: &[&Rule]) -> Vec<usize> {
     let cost = |call: usize| calls[call].cost.unwrap_or(rules[call].cost.fixed);
-    let signs: [&dyn Fn(&usize) -> bool; 5] = [
+    let signs: [&dyn Fn(&usize) -> bool; 6] = [
         &|call| rules[*call].settled_by.is_some(),
         &|call| cost(*call) != rules[*call].cost.fixed,
+        &|call| cost(*call) != 1,
         &|call| calls[*call].cost.is_some(),
         &|call| rules[*call].counted.is_some(),
         &|_| rules.iter().all(|rule| std::ptr::eq(*rule, rules[0])),

@@ -130,6 +130,10 @@ impl SharedStore {
         self.digester.digest(key)
     }
 
+    pub fn on_store_error(&self) -> OnStoreError {
+        self.outage.policy
+    }
+
     pub fn has_answered(&self) -> bool {
         self.gatherer.has_answered()
     }

@@ -64,6 +64,16 @@ pub async fn settling_late_credits_no_later_window(bed: Bed) {
     }
 }
 
+pub async fn settling_never_lets_a_bucket_pass_its_burst(bed: Bed) {
+    let tokens = bed.limiter(limit(TokenBucket, "10/10s"));
+    let first = tokens.reserve("a", 5).await.unwrap();
+    let second = tokens.reserve("a", 5).await.unwrap();
+    assert_eq!(first.settle(0).await.unwrap(), 5);
+    bed.at(5.0);
+    assert_eq!(admitted(&tokens, "a", 11).await, 10);
+    assert_eq!(second.settle(0).await.unwrap(), 0);
+}
+
 pub async fn requests_and_tokens_are_reserved_together(bed: Bed) {
     let calls = bed.store.limiter("calls", limit(FixedWindow, "60/min"));
     let tokens = bed.store.limiter("tokens", limit(FixedWindow, "10000/min"));
@@ -281,6 +291,26 @@ pub async fn after_a_pause_a_window_passes_no_more_than_its_count(bed: Bed) {
             .unwrap();
         assert_eq!(booked.delay(), secs(turn));
     }
+}
+
+pub async fn a_waiter_that_a_pause_sends_back_pays_once(bed: Bed) {
+    let calls = bed
+        .store
+        .limiter("calls", limit(LeakyBucket, "1/s"))
+        .pausable();
+    let tokens = bed
+        .store
+        .limiter("tokens", limit(TokenBucket, "10000/366days"));
+    assert_eq!(admitted(&calls, "a", 1).await, 1);
+    let both = [calls.request("a"), tokens.request("a").cost(4000)];
+    let wait = async { Ok(AsyncLimiter::wait_all(&both).await?.overall()) };
+    let mut waiter = Waiter::start(&calls, "a", wait).await;
+    calls.pause("a", secs(30.0)).await.unwrap();
+    for time in [1.0, 30.0] {
+        bed.at(time);
+        assert_eq!(waiter.settled(&calls, "a").await.is_some(), time == 30.0);
+    }
+    assert_eq!(remaining(&tokens, "a").await, 6000);
 }
 
 pub async fn a_pause_holds_back_a_turn_that_was_already_booked(bed: Bed) {

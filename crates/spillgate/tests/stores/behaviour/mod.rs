@@ -58,6 +58,8 @@ macro_rules! behaviour_suite {
                 parallel_estimates_cannot_overspend_and_the_rest_comes_back
                 a_slow_call_gets_its_rest_back_from_a_bucket
                 settling_late_credits_no_later_window
+                settling_never_lets_a_bucket_pass_its_burst
+                a_waiter_that_a_pause_sends_back_pays_once
                 requests_and_tokens_are_reserved_together
                 a_trace_of_llm_calls_is_charged_as_the_books_say
                 a_ban_outlasts_the_window_and_is_not_extended

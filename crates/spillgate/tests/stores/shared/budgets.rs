@@ -1,6 +1,6 @@
 //! Bans, pauses and slots, between nodes.
 
-use futures_lite::future::poll_once;
+use futures_lite::future::{poll_once, zip};
 use spillgate::Algorithm::*;
 use spillgate::{ManualClock, OnStoreError, Store};
 
@@ -86,21 +86,61 @@ pub async fn a_caller_that_leaves_while_acquiring_keeps_no_slot(url: &str) {
     assert_eq!(exports.available("a").await.unwrap(), 1);
 }
 
+#[cfg(feature = "policy")]
+pub async fn a_caller_that_leaves_while_settling_is_settled_all_the_same(url: &str) {
+    use spillgate::policy::{Call, Gate, Mode, Settlement};
+
+    let bed = node(&patient_builder(), url).await;
+    let policy = "[[rule]]\nname = 'test'\nlimit = '100/min'"
+        .parse()
+        .unwrap();
+    let enforcer = Gate::new(policy, bed.store.clone()).current();
+    let calls = [Call::new("test", &["a"])];
+    let ticket = enforcer
+        .reserve(&calls, Mode::Check)
+        .await
+        .unwrap()
+        .1
+        .unwrap();
+    let mut settlement = Settlement::default();
+    settlement.cost = Some(60);
+    assert!(
+        poll_once(enforcer.settle(&ticket, settlement))
+            .await
+            .is_none()
+    );
+    let usage = bed.limiter(limit(SlidingCounter, "100/min"));
+    let is_charged = async || crate::bed::remaining(&usage, "a").await == 40;
+    eventually("the excess is charged", is_charged).await;
+}
+
 pub async fn bans_and_slots_go_on_during_an_outage(server: &impl Stoppable) {
     let builder = hasty_builder().on_store_error(OnStoreError::Share(50));
     let bed = node(&builder, &server.url()).await;
-    let logins = bed.limiter(limit(SlidingLog, "4/min"));
-    let logins = logins.with_ban(secs(900.0)).unwrap();
+    let whole = node(&hasty_builder(), &server.url()).await;
+    let [halved, logins] = [&bed, &whole].map(|node| {
+        let logins = node.limiter(limit(SlidingLog, "4/min"));
+        logins.with_ban(secs(900.0)).unwrap()
+    });
     let exports = bed.store.concurrency("exports", 4);
 
     server.freeze();
-    assert_eq!(admitted(&logins, "a", 3).await, 2);
+    assert_eq!(
+        zip(admitted(&halved, "a", 5), admitted(&logins, "a", 5)).await,
+        (2, 4)
+    );
+    whole.at(100.0);
     let slots = take(&exports, "a", 3).await;
     assert_eq!(slots.len(), 2);
     live_through(&bed, &exports, 100).await;
     assert_eq!(
         logins.check("a").await.unwrap().retry_after(),
         Some(secs(800.0))
+    );
+    assert_eq!(
+        admitted(&halved, "a", 1).await,
+        1,
+        "it never went over its whole limit"
     );
     assert_eq!(exports.available("a").await.unwrap(), 0);
 

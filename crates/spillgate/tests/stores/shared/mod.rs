@@ -22,6 +22,11 @@ pub fn patient_builder() -> StoreBuilder {
 
 macro_rules! shared_suite {
     ($(#[$attribute:meta])* url = $url:expr) => {
+        tests! { [#[cfg(feature = "policy")] $(#[$attribute])*] $url;
+            shared::budgets {
+                a_caller_that_leaves_while_settling_is_settled_all_the_same
+            }
+        }
         tests! { [$(#[$attribute])*] $url;
             shared::timelines {
                 generated_timelines_agree_with_memory
