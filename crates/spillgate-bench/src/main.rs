@@ -39,6 +39,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("redis-outages", redis_outages::run),
     ("leases", leases::run),
     ("replay", replay::speed),
+    ("budgets", sweep::budgets::run),
     ("sweep", sweep::run),
     ("soak", soak::run),
 ];

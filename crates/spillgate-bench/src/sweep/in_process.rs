@@ -24,7 +24,7 @@ const WARM_UP: Duration = Duration::from_millis(100);
 const MEASURED: Duration = Duration::from_millis(500);
 
 /// A way to decide the draw at an index.
-trait Way: Clone + Send + 'static {
+pub trait Way: Clone + Send + 'static {
     fn admits(&mut self, traffic: &Traffic, at: usize)
     -> impl Future<Output = Result<bool>> + Send;
 }
@@ -58,7 +58,7 @@ pub async fn layer(traffic: &Arc<Traffic>, place: &Place) -> Result<Figures> {
 }
 
 /// The store, and the number of callers that it gets.
-async fn open(place: &Place) -> Result<(Store, usize)> {
+pub async fn open(place: &Place) -> Result<(Store, usize)> {
     let builder = Store::builder().namespace(&place.namespace);
     let builder = builder.on_store_error(OnStoreError::Deny);
     let store = builder.timeout(STORE_TIMEOUT).connect(&place.url).await?;
@@ -77,7 +77,7 @@ fn limiters<L>(traffic: &Traffic, make: impl Fn(&str, Limit) -> L) -> Result<Arc
         .collect()
 }
 
-async fn measure(way: impl Way, traffic: &Arc<Traffic>, callers: usize) -> Result<Figures> {
+pub async fn measure(way: impl Way, traffic: &Arc<Traffic>, callers: usize) -> Result<Figures> {
     let start_anywhere = || {
         Vec::from_iter((0..callers).map(|_| Cursor {
             way: way.clone(),

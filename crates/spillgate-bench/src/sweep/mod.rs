@@ -2,6 +2,7 @@
 //!
 //! Arguments name ways in, stores and kinds of traffic. Where none of a sort is named, all run.
 
+pub mod budgets;
 mod in_process;
 mod served;
 mod traffic;
@@ -100,10 +101,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
         kinds.insert(0, KINDS[0]);
     }
     let traffic = Vec::from_iter(kinds.iter().map(|kind| Arc::new(Traffic::new(*kind))));
-    let mut sweep = Sweep {
-        runtime: (tokio::runtime::Builder::new_current_thread().enable_all()).build()?,
-        rig: None,
-    };
+    let mut sweep = Sweep::new()?;
 
     println!("Thousands of decisions a second; in brackets, as a share of the row's plain case.\n");
     println!("| Store | Way in | {} |", self::names(&kinds).join(" | "));
@@ -178,6 +176,11 @@ impl Backend {
 }
 
 impl Sweep {
+    fn new() -> Result<Self> {
+        let runtime = (tokio::runtime::Builder::new_current_thread().enable_all()).build()?;
+        Ok(Self { runtime, rig: None })
+    }
+
     /// Has a JVM compile the code for each kind of traffic.
     fn warm_up(&mut self, backend: &Backend, traffic: &[Arc<Traffic>]) -> Result<()> {
         let start = Instant::now();

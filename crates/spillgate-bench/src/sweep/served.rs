@@ -98,7 +98,7 @@ impl Rig {
     }
 
     /// The last of `flags` gets the address to be loaded.
-    fn serve(&self, policy: &str, place: &Place, flags: &str) -> Result<Server> {
+    pub fn serve(&self, policy: &str, place: &Place, flags: &str) -> Result<Server> {
         let (directory, address) = (self.directory.path(), free_address()?);
         fs::write(directory.join("policy.toml"), policy)?;
         let Place { url, namespace } = place;

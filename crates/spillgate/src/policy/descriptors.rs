@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
 use super::conditions::ValueTest;
 use super::key::{KeySource, KeyText};
 use super::rule::Tier;
@@ -27,6 +30,55 @@ pub(super) struct DescriptorConditions {
     pub(super) entries: Vec<(String, ValueTest)>,
 }
 
+/// The rules of one domain, filed by a value that they need, so that those which do not match cost
+/// next to nothing.
+#[derive(Clone, Default)]
+pub(super) struct DomainIndex {
+    unfiled: Vec<usize>,
+    /// By an entry's key, and then by its value.
+    filed: HashMap<Vec<u8>, HashMap<Vec<u8>, Vec<usize>>>,
+}
+
+impl DomainIndex {
+    pub(super) fn insert(&mut self, rule: usize, conditions: &DescriptorConditions) {
+        let needed = conditions
+            .entries
+            .iter()
+            .filter_map(|(key, test)| match test {
+                ValueTest::OneOf(values) => Some((key.as_bytes(), values)),
+                _ => None,
+            });
+        // Many rules may need one value of one entry, and differ in another.
+        let crowding = |(key, values): &(&[u8], &Vec<String>)| {
+            let filed = |value: &String| self.filed.get(*key)?.get(value.as_bytes());
+            values.iter().filter_map(filed).map(Vec::len).sum::<usize>()
+        };
+        let Some((key, values)) = needed.min_by_key(crowding) else {
+            return self.unfiled.push(rule);
+        };
+        let by_value = self.filed.entry(key.to_vec()).or_default();
+        for value in values {
+            (by_value.entry(value.clone().into_bytes()).or_default()).push(rule);
+        }
+    }
+
+    /// The rules that a descriptor may meet, in order.
+    fn candidates(&self, entries: &[impl DescriptorEntry]) -> SmallVec<[usize; 8]> {
+        let mut found = SmallVec::from_slice(&self.unfiled);
+        for entry in entries {
+            let filed = self.filed.get(entry.key());
+            found.extend_from_slice(
+                filed
+                    .and_then(|it| it.get(entry.value()))
+                    .map_or(&[], |it| it),
+            );
+        }
+        found.sort_unstable();
+        found.dedup();
+        found
+    }
+}
+
 fn value_of<'a>(entries: &'a [impl DescriptorEntry], key: &str) -> Option<&'a [u8]> {
     let entry = entries.iter().find(|entry| entry.key() == key.as_bytes());
     entry.map(DescriptorEntry::value)
@@ -35,12 +87,12 @@ fn value_of<'a>(entries: &'a [impl DescriptorEntry], key: &str) -> Option<&'a [u
 impl Policy {
     /// The domains of Envoy's rate limit service that rules match, in no order.
     pub fn domains(&self) -> impl Iterator<Item = &str> {
-        self.positions_by_domain.keys().map(String::as_str)
+        self.rules_by_domain.keys().map(String::as_str)
     }
 
     /// Whether any rule matches `domain`.
     pub fn has_domain(&self, domain: &str) -> bool {
-        self.positions_by_domain.contains_key(domain)
+        self.rules_by_domain.contains_key(domain)
     }
 
     /// The rule's key, if the descriptor meets the rule and has every part of its key.
@@ -83,12 +135,12 @@ impl Enforcer {
         claims: &mut Claims<'e>,
     ) {
         let policy = &self.policy;
-        let Some(positions) = policy.positions_by_domain.get(domain) else {
+        let Some(rules) = policy.rules_by_domain.get(domain) else {
             return;
         };
         let client = value_of(entries, REMOTE_ADDRESS)
             .and_then(|text| str::from_utf8(text).ok()?.parse().ok());
-        for &index in positions {
+        for index in rules.candidates(entries) {
             let (rule, bound) = (&policy.rules[index], &self.rules[index]);
             if !claims.are_too_many()
                 && let Some(key) = policy.descriptor_key(rule, entries)

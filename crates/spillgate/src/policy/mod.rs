@@ -62,6 +62,7 @@ pub use self::calls::Call;
 pub use self::claims::{Claim, Claims, Hits};
 pub use self::counts::{Counter, Counts, RejectionWatcher};
 pub use self::descriptors::DescriptorEntry;
+use self::descriptors::DomainIndex;
 pub use self::enforcer::{Enforcer, Mode};
 pub use self::explain::Explanation;
 pub use self::file::PolicyFile;
@@ -88,7 +89,7 @@ pub struct Policy {
     position_by_name: HashMap<String, usize>,
     index: Index,
     /// The rules that match Envoy's descriptors, which `index` leaves out.
-    positions_by_domain: HashMap<String, Vec<usize>>,
+    rules_by_domain: HashMap<String, DomainIndex>,
     /// What the rules that can reject read from a request.
     enforced_needs: Needs,
     enforces_by_network: bool,
@@ -134,15 +135,17 @@ impl Policy {
         }
         let enforced = || rules.iter().filter(|rule| !rule.is_shadow);
         let names = rules.iter().map(|rule| rule.name.clone());
-        let mut positions_by_domain = HashMap::<_, Vec<_>>::default();
+        let mut rules_by_domain = HashMap::<_, DomainIndex>::default();
         for (position, rule) in rules.iter().enumerate() {
-            for domain in rule.conditions.descriptor.iter().flat_map(|it| &it.domains) {
-                let positions = positions_by_domain.entry(domain.clone());
-                positions.or_default().push(position);
+            if let Some(conditions) = &rule.conditions.descriptor {
+                for domain in &conditions.domains {
+                    let index = rules_by_domain.entry(domain.clone()).or_default();
+                    index.insert(position, conditions);
+                }
             }
         }
         Self {
-            positions_by_domain,
+            rules_by_domain,
             position_by_name: names.zip(0..).collect(),
             index: Index::new(rules.iter().map(|rule| &rule.conditions)),
             enforced_needs: Needs::of(enforced()),
