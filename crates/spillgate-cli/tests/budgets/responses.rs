@@ -70,9 +70,9 @@ pub fn right_passwords_use_nothing_up(store: &str) {
     for nth in 0..100 {
         assert_eq!(fleet.exchange(nth, &from("a"), "200 OK").status, 200);
     }
-    // Nor does our own 502 count.
+    // A guess that reached the service stays charged, though it got no answer.
     let (mut client, service) = fleet.begin(0, &from("a"));
     drop(service);
     assert_eq!(client.read_reply().status, 502);
-    assert_eq!(fleet.remaining(1, "key=a"), 1);
+    assert_eq!(fleet.remaining(1, "key=a"), 0);
 }

@@ -98,12 +98,12 @@ pub fn a_ticket_cannot_be_forged(store: &str) {
     }
     // The checksum is no secret, so each change is also tried with one that fits.
     let mut well_formed = 0;
-    for at in 7..bytes.len() {
+    for at in 6..bytes.len() {
         let mut altered = bytes.clone();
         altered[at] ^= 1;
         assert_eq!(attempt(&URL_SAFE_NO_PAD.encode(&altered)), 400);
-        let checksum = Sha256::digest(&altered[7..]);
-        altered[1..7].copy_from_slice(&checksum[..6]);
+        let checksum = Sha256::digest(&altered[6..]);
+        altered[..6].copy_from_slice(&checksum[..6]);
         well_formed += usize::from(attempt(&URL_SAFE_NO_PAD.encode(&altered)) == 200);
     }
     assert!(well_formed > bytes.len() / 2, "{well_formed}");
@@ -113,9 +113,6 @@ pub fn a_ticket_cannot_be_forged(store: &str) {
 
     assert_eq!(fleet.remaining(0, "key=alice"), 4999);
     assert_eq!(settle(fleet.api(1), &ticket, 0), settled(5000));
-    // The first byte, which says where the marker is, lies outside the checksum.
-    let moved = URL_SAFE_NO_PAD.encode([&[1], &bytes[1..]].concat());
-    assert_eq!(attempt(&moved), 200);
 }
 
 pub fn requests_and_tokens_go_together(store: &str) {
@@ -205,7 +202,8 @@ fn without_the_store_a_ticket_is_settled_where_it_was_issued() {
 fn an_outage_leaves_each_node_its_own_slots_bans_and_pauses() {
     let mut redis = spillgate_test_servers::redis::Server::start();
     let policy = "rule = [
-        { name = 'default', limit = '1/h', ban = '30days', pause = true },
+        { name = 'default', limit = '1/h', ban = '30days' },
+        { name = 'out', limit = '1/h', pause = true },
         { name = 'slots', concurrency = 1, concurrency_timeout = '1h' },
     ]";
     let fleet = Fleet::start(&redis.url(), policy);
@@ -218,9 +216,12 @@ fn an_outage_leaves_each_node_its_own_slots_bans_and_pauses() {
     for node in 0..2 {
         assert_eq!(post(node, "check?key=a").status, 200);
         assert!(retry_after(&post(node, "check?key=a")) > 86_400);
-        assert_eq!(post(node, "check?key=b&cost=0").status, 200);
-        assert_eq!(post(node, "pause?key=b&retry_after=7200").status, 200);
-        assert!(retry_after(&post(node, "check?key=b")) > 3600);
+        assert_eq!(post(node, "check?rule=out&key=b&cost=0").status, 200);
+        assert_eq!(
+            post(node, "pause?rule=out&key=b&retry_after=7200").status,
+            200
+        );
+        assert!(retry_after(&post(node, "check?rule=out&key=b")) > 3600);
 
         let ticket = |reply: Reply| reply.json()["ticket"].as_str().unwrap().to_owned();
         let first = ticket(post(node, "reserve?rule=slots&key=a"));
