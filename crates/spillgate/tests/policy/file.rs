@@ -66,7 +66,14 @@ fn a_mistake_in_a_rule_is_reported_with_its_line_and_cause() {
         ("exempt_keys = ['10.0.0.0/8']", "use `exempt_networks`"),
         ("plan = 'header:x-plan'", "has no `plans`"),
         ("plans.shadow = true", "move it above [rule.plans]"),
-        ("plans.pro = ['1/s', '2/1000ms']", "have the same period"),
+        (
+            "plans.pro = ['1/s', '2/1000ms']",
+            "count as the same period",
+        ),
+        (
+            "plans.pro = ['9/month', '5/31days']",
+            r#""9/month" and "5/31days""#,
+        ),
         ("plans.pro = { limit = '1/s' }", "did you mean `rate`?"),
         (
             "overrides = { 10.0.0.1 = '1/s' }",

@@ -123,12 +123,20 @@ fn read_list<'a>(
     const MOST: usize = 16;
     let is_leaky = |limit: &Limit| limit.algorithm() == Algorithm::LeakyBucket;
     let mut limits: Vec<Limit> = Vec::new();
+    // As they were written, since a rate calls a month 31 days.
+    let mut spellings = Vec::new();
     for item in items {
         let limit = read(item)?;
+        let spelling = rate_node(item)?.text()?;
         let rate = limit.rate();
-        if let Some(other) = limits.iter().find(|l| l.rate().period() == rate.period()) {
-            let other = other.rate();
-            return Err(item.fault(format!("{other} and {rate} have the same period: keep one")));
+        if let Some(at) = limits
+            .iter()
+            .position(|l| l.rate().period() == rate.period())
+        {
+            let other = spellings[at];
+            return Err(item.fault(format!(
+                "{other:?} and {spelling:?} count as the same period: keep one"
+            )));
         }
         if is_leaky(&limit) && limits.iter().any(is_leaky) {
             return Err(item.fault(format!(
@@ -139,6 +147,7 @@ fn read_list<'a>(
             return Err(item.fault(format!("a rule has at most {MOST} limits")));
         }
         limits.push(limit);
+        spellings.push(spelling);
     }
     Ok(limits)
 }
