@@ -101,7 +101,9 @@ fn a_file_that_turns_up_later_is_not_overwritten() {
     let _ = limiter.check("alice");
     file.save().unwrap();
     let aside = directory.path().join("state.set-aside-1");
-    assert_eq!(fs::read(aside).unwrap(), b"from a backup");
+    assert_eq!(fs::read(&aside).unwrap(), b"from a backup");
+    assert_eq!(file.take_set_aside(), Some(aside));
+    assert_eq!(file.take_set_aside(), None);
 }
 
 #[test]
@@ -112,6 +114,39 @@ fn one_holder_at_a_time() {
     assert_eq!(second.unwrap_err().kind(), ErrorKind::WouldBlock);
     drop(first);
     open(&path);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_holder_whose_lock_was_replaced_leaves_the_new_holders_file_alone() {
+    let (directory, path) = place();
+    charge_and_save(&path);
+    let (mut first, limiter) = open(&path);
+    fs::remove_file(directory.path().join("state.lock")).unwrap();
+    let (mut second, its_limiter) = open(&path);
+    let _ = (limiter.check("alice"), its_limiter.check("bob"));
+    second.save().unwrap();
+    let seconds = fs::read(&path).unwrap();
+
+    let error = first.save().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::WouldBlock);
+    assert!(error.to_string().contains("state.lock"), "{error}");
+    drop(second);
+    first.save().unwrap();
+    assert_eq!(fs::read(first.take_set_aside().unwrap()).unwrap(), seconds);
+}
+
+#[test]
+fn someone_elses_tmp_file_is_named_and_kept() {
+    let (directory, path) = place();
+    let notes = directory.path().join("state.tmp");
+    fs::write(&notes, "notes").unwrap();
+    let (mut file, limiter) = open(&path);
+    let _ = limiter.check("alice");
+    let error = file.save().unwrap_err();
+    assert!(error.to_string().contains("state.tmp"), "{error}");
+    assert_eq!(fs::read(notes).unwrap(), b"notes");
+    assert!(file.has_unsaved_usage());
 }
 
 #[test]
@@ -147,9 +182,12 @@ fn a_deleted_directory_is_made_again() {
 fn what_a_killed_save_left_is_removed() {
     let (directory, path) = place();
     charge_and_save(&path);
-    fs::write(directory.path().join("state.tmp"), "spillgate st").unwrap();
-    assert_eq!(remaining(&open(&path).1, "alice"), 4);
-    assert_eq!(names_in(&directory), ["state", "state.lock"]);
+    let whole = fs::read(&path).unwrap();
+    for left in [&whole[..0], &whole[..12], &whole, &[0; 99]] {
+        fs::write(directory.path().join("state.tmp"), left).unwrap();
+        assert_eq!(remaining(&open(&path).1, "alice"), 4);
+        assert_eq!(names_in(&directory), ["state", "state.lock"]);
+    }
 }
 
 #[test]

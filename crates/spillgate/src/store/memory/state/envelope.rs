@@ -8,7 +8,7 @@ use super::damaged;
 
 /// Every version starts with this and its number, and ends with the same checksum. So a later
 /// version can be told from damage.
-const MAGIC: &[u8; 16] = b"spillgate state\n";
+pub(super) const MAGIC: &[u8; 16] = b"spillgate state\n";
 const VERSION: u32 = 1;
 
 pub(super) struct Header {

@@ -1,12 +1,13 @@
 //! Saved state on disk: private, replaced atomically, and written by one process at a time.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 #[cfg(unix)]
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::Restored;
+use super::envelope::MAGIC;
 use crate::{MemoryStore, MemoryStoreBuilder};
 
 /// As Linux.
@@ -38,6 +39,7 @@ pub struct StateFile {
     may_replace: bool,
     /// [`MemoryStore::changes`] as of the file.
     saved_changes: u32,
+    set_aside_by_save: Option<PathBuf>,
 }
 
 /// What [`StateFile::open`] found.
@@ -82,6 +84,7 @@ impl StateFile {
         Ok(Self {
             may_replace: matches!(found, Found::Restored(_)),
             saved_changes: store.changes(),
+            set_aside_by_save: None,
             place,
             store,
             found,
@@ -103,13 +106,28 @@ impl StateFile {
         &self.place.path
     }
 
+    /// Whether anything has been charged, refunded or reset since the last save began.
+    pub fn has_unsaved_usage(&self) -> bool {
+        self.store.changes() != self.saved_changes
+    }
+
+    /// The new name of a file that [`save`](Self::save) found in its place, and moved because the
+    /// store had not loaded it. Each is returned once.
+    pub fn take_set_aside(&mut self) -> Option<PathBuf> {
+        self.set_aside_by_save.take()
+    }
+
     /// Replaces the file, and returns its size once it is on the disk. If nothing has been charged,
     /// refunded or reset since the last save, it writes nothing and returns `None`.
     ///
     /// # Errors
     /// If the disk is full or read-only, for instance. The file then stays as it was.
     pub fn save(&mut self) -> io::Result<Option<u64>> {
-        self.place.claim()?;
+        if let Err(error) = self.place.claim() {
+            // What another holder writes, this store does not have.
+            self.may_replace &= error.kind() != ErrorKind::WouldBlock;
+            return Err(error);
+        }
         // Read first, so that a change made during this save calls for another.
         let changes = self.store.changes();
         if changes == self.saved_changes {
@@ -117,9 +135,11 @@ impl StateFile {
         }
         if !self.may_replace {
             match self.place.set_aside() {
-                Err(error) if !is_absent(&error) => return Err(error),
-                _ => self.may_replace = true,
+                Ok(name) => self.set_aside_by_save = Some(name),
+                Err(error) if is_absent(&error) => {}
+                Err(error) => return Err(error),
             }
+            self.may_replace = true;
         }
         let bytes = self.place.replace(|file| self.store.save(file))?;
         self.saved_changes = changes;
@@ -166,10 +186,10 @@ impl Place {
         name.into()
     }
 
-    /// Takes the lock, unless we have it and nobody has deleted it.
+    /// Takes the lock, unless we have it and nobody has deleted or replaced its file.
     fn claim(&mut self) -> io::Result<()> {
         let name = self.beside(".lock");
-        if self.lock.is_some() && name.exists() {
+        if self.lock.as_ref().is_some_and(|lock| is_named(lock, &name)) {
             return Ok(());
         }
         self.lock = None;
@@ -181,22 +201,23 @@ impl Place {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             other => other?,
         }
-        let lock = private().create(true).open(name)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                return Err(io::Error::new(
-                    ErrorKind::WouldBlock,
-                    "another process is using it",
-                ));
-            }
-            Err(TryLockError::Error(error)) if error.kind() != ErrorKind::Unsupported => {
-                return Err(error);
-            }
-            _ => self.lock = Some(lock),
-        }
-        // Left by a process that was killed while it saved.
-        let _ = fs::remove_file(self.beside(".tmp"));
+        self.lock = Some(lock(&name).map_err(|error| naming(&name, error))?);
+        self.remove_unfinished_save();
         Ok(())
+    }
+
+    /// Removes what a process left that died while it saved, but no other file of that name.
+    fn remove_unfinished_save(&self) {
+        let name = self.beside(".tmp");
+        let mut start = Vec::new();
+        let is_read = fs::symlink_metadata(&name).is_ok_and(|it| it.is_file())
+            && File::open(&name)
+                .and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start))
+                .is_ok();
+        // A power cut can leave zeros in place of the bytes.
+        if is_read && (MAGIC.starts_with(&start) || start.iter().all(|byte| *byte == 0)) {
+            let _ = fs::remove_file(name);
+        }
     }
 
     /// Gives the file a name that no earlier one has.
@@ -210,9 +231,11 @@ impl Place {
 
     fn replace<T>(&self, write: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
         let temporary = self.beside(".tmp");
+        self.remove_unfinished_save();
+        // Always a new file: an old one may be a link, or open to others.
+        let created = private().create_new(true).open(&temporary);
+        let file = created.map_err(|error| naming(&temporary, error))?;
         let attempt = || {
-            // Always a new file: an old one may be a link, or open to others.
-            let file = private().create_new(true).open(&temporary)?;
             let written = write(&file)?;
             file.sync_all()?;
             fs::rename(&temporary, &self.path)?;
@@ -223,6 +246,38 @@ impl Place {
         let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
         written
     }
+}
+
+fn lock(name: &Path) -> io::Result<File> {
+    let file = private().create(true).open(name)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(io::Error::new(
+            ErrorKind::WouldBlock,
+            "another process holds it",
+        )),
+        Err(TryLockError::Error(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
+        _ => Ok(file),
+    }
+}
+
+#[cfg(unix)]
+fn is_named(file: &File, name: &Path) -> bool {
+    let identity = |it: fs::Metadata| (it.dev(), it.ino());
+    let both = (
+        file.metadata().map(identity),
+        fs::metadata(name).map(identity),
+    );
+    matches!(both, (Ok(open), Ok(named)) if open == named)
+}
+
+#[cfg(not(unix))]
+fn is_named(_: &File, name: &Path) -> bool {
+    name.exists()
+}
+
+/// For an error about a neighbour, which would otherwise pass for one about the state file.
+fn naming(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
 fn private() -> OpenOptions {
