@@ -43,6 +43,11 @@ impl Attempts {
         }
     }
 
+    /// Counts as no attempt, but ends a failure.
+    pub fn record_nothing_to_do(&self) {
+        self.has_just_failed.store(false, Relaxed);
+    }
+
     pub(super) fn by_result(&self) -> [(&'static str, u64); 2] {
         [
             ("success", self.successes.load(Relaxed)),

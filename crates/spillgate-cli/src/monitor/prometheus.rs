@@ -118,7 +118,7 @@ impl Monitor {
     fn process(&self, page: &mut Page) {
         page.counter(
             "spillgate_log_lines_dropped_total",
-            "Lines kept out of the log because there were too many like them.",
+            "Lines kept out of the log because there were too many like them, or its reader had stalled.",
         )
         .value(logs::dropped_lines());
         page.gauge("spillgate_build_info", "The version, as a label.")

@@ -26,7 +26,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that it notices a change made while we start.
     let reloader = Reloader::new(flags.clone());
     let loaded = flags.load()?;
-    loaded.settings.log.start();
+    let log = loaded.settings.log.start_queued()?;
     let grpc = envoy::guard(&loaded)?;
     let Loaded {
         settings,
@@ -38,7 +38,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let process = &settings.process;
     let access = Access::new(&settings.api)?;
 
-    // It may have to wait, so it comes while a signal still ends the process. It saves when dropped.
+    // It may have to wait, so it comes while a signal still ends the process.
     let (state, restored) = state::open(&settings)?;
 
     let threads = (process.threads).map_or_else(std::thread::available_parallelism, Ok)?;
@@ -102,13 +102,15 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         fixed,
         follower.reloading(service),
     )?;
+    log.flush();
     announce::print(&announcements);
     let drain = Drain {
         delay: process.drain_delay,
         timeout: process.drain_timeout,
     };
     let give_back = async { _ = timeout(TIME_TO_GIVE_BACK, store.release_leases()).await };
-    Ok(listeners.run(drain, give_back)?)
+    listeners.run(drain, give_back)?;
+    state.map_or(Ok(()), state::State::close)
 }
 
 /// `descriptors_each` is how many file descriptors one more connection on every port would take.

@@ -19,10 +19,17 @@ use crate::settings::Settings;
 /// What a stopping server may need after its drain, for its last save.
 const TIME_FOR_LAST_SAVE: Duration = Duration::from_secs(3);
 
-/// The store as it was restored. It is saved until this is dropped, and once more then.
+/// The store as it was restored. It is saved until this is closed or dropped, and once more then.
 pub struct State {
     pub store: MemoryStore,
-    _saver: Saver,
+    saver: Saver,
+}
+
+impl State {
+    /// Makes the last save. An error means that usage is lost.
+    pub fn close(mut self) -> anyhow::Result<()> {
+        self.saver.finish()
+    }
 }
 
 /// Restores the memory store, if it is to be saved. Also returns a line that says what was done.
@@ -41,7 +48,7 @@ pub fn open(settings: &Settings) -> anyhow::Result<(Option<State>, Option<String
     let line = format!("State: {}, {}", file.path().display(), report(&file));
     let state = State {
         store: file.store().clone(),
-        _saver: Saver::start(file, settings.state.state_interval)?,
+        saver: Saver::start(file, settings.state.state_interval)?,
     };
     Ok((Some(state), Some(line)))
 }
@@ -63,11 +70,12 @@ fn path(settings: &Settings) -> Result<PathBuf, &'static str> {
     }
 }
 
-/// Opens the file, waiting for a server that has closed its ports but is still draining.
+/// Opens the file, waiting for a server that may be stopping.
 fn take_over(path: &Path, settings: &Settings) -> anyhow::Result<StateFile> {
     let (process, listen) = (&settings.process, settings.api.listen);
     let options = MemoryStore::builder().max_bytes(process.max_memory.as_u64().try_into()?);
-    let patience = process.drain_timeout.saturating_add(TIME_FOR_LAST_SAVE);
+    let drain = process.drain_delay.saturating_add(process.drain_timeout);
+    let patience = drain.saturating_add(TIME_FOR_LAST_SAVE);
     let (shown, mut waiting_since) = (path.display(), None);
     loop {
         match StateFile::open(path, options.clone()) {

@@ -5,17 +5,20 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, anyhow};
 use spillgate::StateFile;
 
 use crate::monitor::events::STATE_SAVES;
 
-/// Resting this many times as long as a save took keeps saving under 4% of one core.
-const REST_PER_WORK: u32 = 25;
+/// A save costs about 2 ms of CPU for each MiB of the store, so this keeps saving near 4% of one
+/// core. Time is no measure of that cost: it would leave a busy server, or a slow disk, unsaved for
+/// longest.
+const STORE_BYTES_A_SECOND: f64 = (20 << 20) as f64;
 
-/// Saves at intervals, and a last time when it is dropped.
+/// Saves at intervals, and a last time when it is finished or dropped.
 pub struct Saver {
     stop: mpsc::Sender<()>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
 impl Saver {
@@ -25,38 +28,47 @@ impl Saver {
             trouble: None,
         };
         // Nothing has changed yet, so this only finds out whether the directory is usable.
-        work.save();
+        work.save_and_report();
         let (stop, stopped) = mpsc::channel();
         let builder = thread::Builder::new().name("spillgate-save".into());
         let thread = builder.spawn(move || {
             let mut pause = interval;
             while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                 let start = Instant::now();
-                work.save();
-                pause = rest(start.elapsed(), work.file.store().stats().bytes).max(interval);
+                let store_bytes = match work.file.has_unsaved_usage() {
+                    true => work.file.store().stats().bytes,
+                    false => 0,
+                };
+                work.save_and_report();
+                pause = stretched(interval, store_bytes).saturating_sub(start.elapsed());
             }
-            // If this one fails, it is news again: usage is lost.
-            work.trouble = None;
-            work.save();
+            work.save_last()
         })?;
         Ok(Self {
             stop,
             thread: Some(thread),
         })
     }
+
+    /// Makes the last save. An error means that usage is lost.
+    pub fn finish(&mut self) -> anyhow::Result<()> {
+        let _ = self.stop.send(());
+        let outcome = self.thread.take().map_or(Ok(Ok(())), JoinHandle::join);
+        outcome.unwrap_or_else(|_| Err(anyhow!("the thread that saves the state has failed")))
+    }
 }
 
 impl Drop for Saver {
     fn drop(&mut self) {
-        let _ = self.stop.send(());
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Err(error) = self.finish() {
+            tracing::error!("{error:#}");
+        }
     }
 }
 
-/// At most a second for each megabyte in the store: a disk that stalled once is no reason to leave
-/// a small store unsaved for minutes.
-fn rest(took: Duration, store_bytes: usize) -> Duration {
-    (took * REST_PER_WORK).min(Duration::from_micros(store_bytes as u64))
+/// The time from the start of a save of that many bytes to the start of the next.
+fn stretched(interval: Duration, store_bytes: usize) -> Duration {
+    Duration::from_secs_f64(store_bytes as f64 / STORE_BYTES_A_SECOND).max(interval)
 }
 
 struct Work {
@@ -66,13 +78,22 @@ struct Work {
 }
 
 impl Work {
-    fn save(&mut self) {
+    fn save(&mut self) -> io::Result<()> {
         let outcome = self.file.save();
-        if !matches!(outcome, Ok(None)) {
-            STATE_SAVES.record(outcome.is_ok());
+        match outcome {
+            Ok(None) => STATE_SAVES.record_nothing_to_do(),
+            _ => STATE_SAVES.record(outcome.is_ok()),
         }
+        if let Some(name) = self.file.take_set_aside() {
+            let (path, name) = (self.file.path().display(), name.display());
+            tracing::warn!("{path} held what this server had not loaded. That is now {name}");
+        }
+        outcome.map(drop)
+    }
+
+    fn save_and_report(&mut self) {
+        let trouble = self.save().err().map(|error| error.to_string());
         let path = self.file.path().display();
-        let trouble = outcome.err().map(|error| error.to_string());
         match &trouble {
             _ if trouble == self.trouble => {}
             Some(cause) => tracing::error!(
@@ -83,6 +104,16 @@ impl Work {
         }
         self.trouble = trouble;
     }
+
+    fn save_last(&mut self) -> anyhow::Result<()> {
+        if !self.file.has_unsaved_usage() {
+            return Ok(());
+        }
+        self.save().with_context(|| {
+            let path = self.file.path().display();
+            format!("usage since the last save is lost: cannot save the state to {path}")
+        })
+    }
 }
 
 #[cfg(test)]
@@ -90,9 +121,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_store_rests_longer_and_a_stall_does_not() {
+    fn only_a_large_store_stretches_the_interval() {
         let seconds = Duration::from_secs;
-        assert_eq!(rest(seconds(1), 200_000_000), seconds(25));
-        assert_eq!(rest(seconds(60), 1_000_000), seconds(1));
+        assert_eq!(stretched(seconds(5), 100 << 20), seconds(5));
+        assert_eq!(stretched(seconds(5), 260 << 20), seconds(13));
     }
 }

@@ -16,7 +16,7 @@ pub struct StateSettings {
     #[arg(long, value_name = "FILE")]
     pub state: Option<PathBuf>,
 
-    /// Time between saves, and so the most that a crash loses; it stretches for millions of keys
+    /// Time between saves, and so about what a crash loses; at least a second for each 20 MiB in the store
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
     pub state_interval: Duration,
 }

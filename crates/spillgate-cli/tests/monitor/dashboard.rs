@@ -30,6 +30,7 @@ fn it_shows_traffic_and_keys_as_text_and_resets_a_key() {
     let browser = Browser::at(&server);
     browser.await_text("main", "Nobody has been rejected");
     assert_eq!(browser.text("#store, #admitted"), "0/s Healthy");
+    assert!(browser.text("footer").contains("Metrics"));
 
     check(&server, 9, json!({ "key": HOSTILE }));
     check(
@@ -140,6 +141,7 @@ fn it_shows_nothing_without_the_token() {
     browser.type_in("#token", " sesame \n");
     browser.await_text("#rules", "pair");
     assert_eq!(browser.text("#sign-in"), "");
+    assert!(!browser.text("footer").contains("Metrics"));
     browser.order("refresh", json!({}));
     browser.await_text("#rules", "pair");
     browser.type_in("#parts input", "alice\n");
@@ -197,4 +199,15 @@ fn it_looks_up_and_resets_a_ban_and_a_slot() {
         browser.await_text("#answer", "Has room 1 remaining, nothing used");
     }
     assert_eq!(browser.complaints(), json!([]));
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver: run scripts/test"]
+fn it_offers_no_look_up_for_a_client_of_a_shadow_rule() {
+    let policy = "rule = [{ name = 'default', limit = '1/day', shadow = true }]";
+    let server = Server::with_policy(policy, &[]);
+    check(&server, 2, json!({"key": "alice"}));
+    let browser = Browser::at(&server);
+    browser.await_text("#clients", "alice");
+    assert_eq!(browser.text(".client"), "alice default 1");
 }

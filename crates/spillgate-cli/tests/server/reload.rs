@@ -49,8 +49,8 @@ fn usage_outlives_edits_renames_and_broken_files() {
     fs::write(&path, format!("threads = 7\n{}", rule("default", "100/2h"))).unwrap();
     await_remaining(&server, 100);
     server.process.await_output("afresh", 1);
-    let said = ["keeping the old policy", "`threads` has changed"];
-    assert_mentions(&server.process.output(), &said);
+    server.process.await_output("`threads` has changed", 1);
+    assert_mentions(&server.process.output(), &["keeping the old policy"]);
 }
 
 #[test]

@@ -78,6 +78,12 @@ fn stop(mut server: Server) -> String {
     server.process.output()
 }
 
+fn stop_and_fail(mut server: Server) -> String {
+    server.process.signal("TERM");
+    assert_eq!(server.process.await_exit().code(), Some(1));
+    server.process.output()
+}
+
 fn saves(server: &Server, result: &str) -> u64 {
     let name = format!("spillgate_state_saves_total{{result=\"{result}\"}} ");
     let page = server.get("/metrics").body;
@@ -260,7 +266,7 @@ fn a_full_disk_is_reported_and_costs_neither_the_service_nor_the_old_file() {
     assert_eq!(remaining(&server, "key=bob"), 3);
 
     // Once when it began, and once at the end.
-    assert_eq!(stop(server).matches("File too large").count(), 2);
+    assert_eq!(stop_and_fail(server).matches("File too large").count(), 2);
     assert_eq!(fs::read(disk.file()).unwrap(), before);
     assert!(!disk.path("state.tmp").exists());
 }
@@ -292,11 +298,45 @@ fn a_place_that_cannot_be_written_is_reported_at_once_and_used_when_it_can() {
 }
 
 #[test]
+fn a_last_save_that_loses_usage_is_an_error_even_with_no_log() {
+    let disk = Disk::new();
+    fs::create_dir(disk.path("state.lock")).unwrap();
+    let start = || disk.start(&["--log-level", "off"]);
+    stop(start());
+
+    let server = start();
+    charge(&server, "alice", 1);
+    assert_mentions(&stop_and_fail(server), &["is lost", "state.lock: "]);
+}
+
+#[test]
+fn an_idle_server_stops_warning_once_it_could_save() {
+    let disk = Disk::new();
+    fs::create_dir(disk.path("state.lock")).unwrap();
+    let mut server = disk.start(&OFTEN);
+    let is_failing = |server: &Server| server.get("/v1/status").json()["failing_to_save"] == true;
+    assert!(is_failing(&server));
+    fs::remove_dir(disk.path("state.lock")).unwrap();
+    server.process.await_output("is being saved", 1);
+    assert!(!is_failing(&server));
+    assert_eq!(saves(&server, "success"), 0);
+}
+
+#[test]
+fn a_file_that_a_save_sets_aside_is_reported() {
+    let disk = Disk::new();
+    let server = disk.start(&ONLY_AT_THE_END);
+    fs::write(disk.file(), "from a backup").unwrap();
+    charge(&server, "alice", 1);
+    assert_mentions(&stop(server), &["had not loaded", "state.set-aside-1"]);
+}
+
+#[test]
 fn a_second_server_on_the_same_file_is_refused() {
     let disk = Disk::new();
     let first = disk.start(&[]);
-    let second = finish(&mut disk.command(&["--drain-timeout", "0"]));
-    assert_fails(second, &["another server keeps its state in"]);
+    let second = finish(&mut disk.command(&["--drain-timeout", "0", "--drain-delay", "100ms"]));
+    assert_fails(second, &["up to 3.1s", "another server keeps its state in"]);
     let twice = finish(&mut disk.command(&["--listen", &first.address.to_string()]));
     assert_fails(twice, &["cannot listen on"]);
 }

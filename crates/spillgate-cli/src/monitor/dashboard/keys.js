@@ -49,7 +49,8 @@ function offer(select, options) {
 function row(client) {
   const key = client.key.length > 0 ? client.key.map((text) => make("code", "part", text)) : ["everyone"];
   const count = `${client.estimated ? "≈ " : ""}${about(client.rejected)}`;
-  const kind = policies.get(client.rule)?.shadow ? "shadow" : "rejected";
+  const policy = policies.get(client.rule);
+  const kind = policy?.shadow ? "shadow" : "rejected";
   const item = make(
     "li",
     "client",
@@ -57,7 +58,8 @@ function row(client) {
     make("span", "faint", client.rule),
     make("b", kind, count),
   );
-  if (client.whole && policies.has(client.rule)) {
+  // Under a shadow rule, a look-up could only say that the key is not limited.
+  if (client.whole && policy && !policy.shadow) {
     const button = make("button", "quiet", "Look up");
     button.value = JSON.stringify([client.rule, client.key]);
     item.append(button);

@@ -37,6 +37,7 @@ async function look() {
 function askForToken(fault) {
   api.forgetToken();
   dashboard.hidden = true;
+  part("metrics").hidden = true;
   signIn.hidden = false;
   warn([]);
   say(part("connection"), "Locked", "pill");
@@ -50,6 +51,8 @@ function show(status) {
   dashboard.hidden = false;
   dashboard.classList.remove("stale");
   say(part("connection"), "Live", "pill good");
+  // A link cannot carry the token.
+  part("metrics").hidden = api.hasToken();
   const waiting = held > 0 ? ` · ${number(held)} waiting for their turn` : "";
   say(part("about"), `${status.version} · up ${span(status.uptime)}${waiting}`);
   say(part("keys"), about(store.keys));

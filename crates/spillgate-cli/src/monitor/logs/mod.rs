@@ -1,5 +1,8 @@
 //! The log, on standard error.
 
+mod queue;
+
+use std::io;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -8,9 +11,12 @@ use spillgate::{Limit, Limiter, Rate};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
+
+use self::queue::Backlog;
 
 /// What one statement in the code may log at once. After that it gets a line a second.
 const BURST: u64 = 200;
@@ -54,8 +60,19 @@ enum Format {
 }
 
 impl LogSettings {
-    /// Starts the log. Call it once.
+    /// Starts a log that writes each line at once. A process has one log.
     pub fn start(&self) {
+        self.start_on(io::stderr);
+    }
+
+    /// Starts a log that no thread waits for, even if nobody reads it.
+    pub fn start_queued(&self) -> io::Result<Backlog> {
+        let (queue, backlog) = queue::start(io::stderr(), &DROPPED)?;
+        self.start_on(queue);
+        Ok(backlog)
+    }
+
+    fn start_on(&self, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
         let level = match self.log_level {
             Level::Info => LevelFilter::INFO,
             Level::Warn => LevelFilter::WARN,
@@ -63,7 +80,7 @@ impl LogSettings {
             Level::Off => LevelFilter::OFF,
         };
         let lines = fmt::layer()
-            .with_writer(std::io::stderr)
+            .with_writer(writer)
             .with_target(false)
             .log_internal_errors(false);
         let lines = match self.log_format {
@@ -79,7 +96,7 @@ impl LogSettings {
     }
 }
 
-/// Lines that [`Throttle`] has kept out of the log.
+/// Lines that [`Throttle`] has kept out of the log, or that found its queue full.
 pub(super) fn dropped_lines() -> u64 {
     DROPPED.load(Relaxed)
 }
