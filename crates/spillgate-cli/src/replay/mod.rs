@@ -71,7 +71,7 @@ struct TrialFlags {
 
 #[derive(Args)]
 struct ReadingFlags {
-    /// The CSV column or JSON field with the time; write a nested field as a.b [default: time]
+    /// The CSV column or JSON field with the time; write a nested field as a.b [default: time, timestamp, ts or the like]
     #[arg(long, value_name = "NAME")]
     time: Option<String>,
 
