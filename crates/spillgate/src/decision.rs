@@ -10,7 +10,7 @@ use crate::{Algorithm, Limit};
 /// The retry time of a request that no wait can help.
 pub(crate) const NEVER: u64 = u64::MAX;
 
-/// The answer to one request. A rejected request changes nothing and costs nothing.
+/// The answer to one request. A rejected request costs nothing, though it may start a ban.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use = "the request may have been rejected"]
 pub struct Decision {
@@ -38,7 +38,8 @@ impl Decision {
     }
 
     /// The least wait after which this same request passes if nothing else arrives: zero if it
-    /// was allowed, and `None` if it can never pass, because its cost exceeds the capacity.
+    /// was allowed, and `None` if it can never pass, because its cost exceeds the capacity. For
+    /// want of a concurrency slot it is a second, since nobody knows.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
         (self.retry_after != NEVER).then(|| Duration::from_micros(self.retry_after))

@@ -34,8 +34,9 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `redis`, `hazelcast` | Stores that many processes share, on tokio: `Store::connect` and `StoreBuilder` |
+//! | `calendar` | `Limit::calendar`: quotas by the day, week, month or year of a time zone |
 //! | `policy` | The modules `policy` and `http`: rules from a file, and deciding HTTP requests by them |
-//! | `tower` | `http::RateLimitLayer`, for axum and hyper |
+//! | `tower` | `http::RateLimitLayer`, for axum and hyper, and `http::PacingLayer`, for clients |
 //! | `tonic` | The same layer in a tonic server |
 
 mod algorithm;

@@ -22,14 +22,14 @@ impl Api {
         body: &[u8],
     ) -> Result<Vec<u8>, Problem> {
         let answer = match kind {
-            Followup::Settle => self.settle(Fields::parse(query, body)?).await?,
-            Followup::Renew => self.renew(Fields::parse(query, body)?).await?,
+            Followup::Settle => self.settle(TicketFields::parse(query, body)?).await?,
+            Followup::Renew => self.renew(TicketFields::parse(query, body)?).await?,
             Followup::Pause => self.pause(Question::parse_pause(query, body)?).await?,
         };
         Ok(format!("{answer}\n").into_bytes())
     }
 
-    async fn settle(&self, mut fields: Fields) -> Result<Value, Problem> {
+    async fn settle(&self, mut fields: TicketFields) -> Result<Value, Problem> {
         let (ticket, cost, status) = (fields.ticket()?, fields.take("cost"), fields.take("status"));
         fields.finish("ticket, cost and status")?;
         let mut settlement = Settlement::default();
@@ -49,7 +49,7 @@ impl Api {
         Ok(json!({"settled": settled.is_some(), "remaining": remaining}))
     }
 
-    async fn renew(&self, mut fields: Fields) -> Result<Value, Problem> {
+    async fn renew(&self, mut fields: TicketFields) -> Result<Value, Problem> {
         let ticket = fields.ticket()?;
         fields.finish("ticket alone")?;
         Ok(json!({"ticket": self.gate.current().renew(&ticket).await?}))
@@ -78,9 +78,9 @@ impl Api {
 }
 
 /// The fields of a JSON body and of the query.
-struct Fields(BTreeMap<String, Value>);
+struct TicketFields(BTreeMap<String, Value>);
 
-impl Fields {
+impl TicketFields {
     fn parse(query: &str, body: &[u8]) -> Result<Self, Problem> {
         let mut given = match body.is_empty() {
             true => Vec::new(),

@@ -162,7 +162,7 @@ impl Service {
             }
             enforcer.claim(&request.domain, position, entries, hits, &mut claims);
         }
-        let is_admitted = claims.settle().await? || self.admits_all;
+        let is_admitted = claims.decide().await? || self.admits_all;
         stopwatch.stop(way);
         self.count(request, &found, &claims, &enforcer);
 

@@ -44,7 +44,7 @@ pub(crate) trait Machine: Default {
     fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128);
 
     /// Makes the key wait at least `delay`, after which a bucket has room for just one unit. A
-    /// ledger must be a sliding log that is kept for nothing else. The capacity is not 0.
+    /// ledger must be a sliding one that is kept for nothing else. The capacity is not 0.
     fn pause(&mut self, limit: &Limit, at: u64, delay: u64);
 
     /// Gives back up to `cost` of the newest usage.

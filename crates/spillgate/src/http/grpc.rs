@@ -8,10 +8,20 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use crate::http::Rejection;
 
 /// The content type to answer with, if the request is a gRPC or gRPC-Web call.
-pub(crate) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
+pub(super) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
     let content_type = request.get(CONTENT_TYPE)?;
     let is_grpc = content_type.as_bytes().starts_with(b"application/grpc");
     is_grpc.then(|| content_type.clone())
+}
+
+/// The status that a response's head amounts to. `None` for a gRPC call that has not failed at
+/// once, and so has its own in the trailers. gRPC-Web keeps those in the body, which we do not read.
+pub(crate) fn outcome(status: StatusCode, headers: &HeaderMap) -> Option<StatusCode> {
+    let Some(content_type) = content_type(headers).filter(|_| status.is_success()) else {
+        return Some(status);
+    };
+    let is_web = content_type.as_bytes().starts_with(b"application/grpc-web");
+    status_in(headers).or(is_web.then_some(status))
 }
 
 /// The `grpc-status` among these fields, as the HTTP status that `google.rpc.Code` pairs it with.

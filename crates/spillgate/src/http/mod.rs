@@ -30,4 +30,4 @@ pub use self::retry_after::parse_retry_after;
 pub use self::tab_body::TabBody;
 
 /// By default, a server's `Retry-After` is believed up to this.
-pub(crate) const LONGEST_PAUSE: std::time::Duration = std::time::Duration::from_secs(86_400);
+pub(crate) const DEFAULT_MAX_PAUSE: std::time::Duration = std::time::Duration::from_secs(86_400);

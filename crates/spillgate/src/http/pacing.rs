@@ -98,7 +98,7 @@ impl From<AsyncLimiter> for PacingLayer {
             key: None,
             cost: None,
             max_wait: Duration::MAX,
-            max_pause: super::LONGEST_PAUSE,
+            max_pause: super::DEFAULT_MAX_PAUSE,
         }
     }
 }
@@ -132,8 +132,8 @@ where
     type Error = BoxError;
     type Future = Pin<Box<dyn Future<Output = Result<Response<R>, BoxError>> + Send>>;
 
-    /// The client is asked only when a request's turn has come, so that a request holds none of its
-    /// capacity while it waits.
+    /// The client is asked only when a request's turn has come, so that a request does not hold its
+    /// capacity while it waits, unless the client was busy and it needs another.
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
@@ -146,10 +146,10 @@ where
         Box::pin(async move {
             let turn = layer.limiter.request(&key).cost(cost);
             let wait_for_turn = async || match turn.max_wait(layer.max_wait).wait().await? {
-                decision if decision.is_allowed() => Ok(()),
+                decision if decision.is_allowed() => Ok(decision.receipt()),
                 rejection => Err(BoxError::from(NoTurn(rejection))),
             };
-            wait_for_turn().await?;
+            let receipt = wait_for_turn().await?;
             let mut was_busy = false;
             let ready = std::future::poll_fn(|cx| {
                 let ready = inner.poll_ready(cx).map_err(Into::into);
@@ -159,6 +159,10 @@ where
             ready.await?;
             // That turn has passed. Requests that the client held back must not leave together.
             if was_busy {
+                if let Some(receipt) = receipt {
+                    // Where the store is away, the first turn goes unused.
+                    let _ = turn.refund(receipt).await;
+                }
                 wait_for_turn().await?;
             }
             let response = inner.call(Request::from_parts(head, body));

@@ -1,12 +1,13 @@
 //! The long way to a decision, for sets with bans, pauses or concurrency, and for reservations.
 
+use std::pin::Pin;
+
 use smallvec::SmallVec;
 
-use super::asynchronous::hold;
+use super::async_request::hold;
 use super::blocks::Probed;
 use super::concurrency::Slot;
 use crate::algorithm::Op;
-use crate::limit::Role;
 use crate::rate::SECOND;
 use crate::{AsyncLimiter, Decisions, Error, Request};
 
@@ -43,6 +44,17 @@ pub(crate) struct Admission {
     pub decisions: Decisions,
     /// Each with the position of its request, whose receipt it has taken.
     pub slots: Vec<(usize, Slot)>,
+}
+
+/// The long way to a decision, kept out of the futures of the short one.
+pub(super) type Detour<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
+
+#[inline(never)]
+pub(super) fn admit_all<'a>(
+    requests: &'a [Request<'a, AsyncLimiter>],
+    manner: Manner,
+) -> Detour<'a, Decisions> {
+    Box::pin(async move { Ok(admit(requests, manner).await?.decisions) })
 }
 
 /// Decides `requests`, all or nothing.
@@ -142,6 +154,6 @@ async fn decide(
 
 impl Request<'_, AsyncLimiter> {
     fn is_for_a_slot(&self) -> bool {
-        self.limiter.limit().role == Role::Concurrency
+        self.limiter.limit().is_concurrency()
     }
 }

@@ -49,7 +49,7 @@ impl Block {
 
 impl AsyncLimiter {
     /// See [`Limiter::with_ban`](crate::Limiter::with_ban). Every node must give the same length.
-    /// The result is not [leased](Self::leased).
+    /// The result shares its limit with this one, as a clone does, and is not [leased](Self::leased).
     pub fn with_ban(&self, length: Duration) -> Result<Self, Error> {
         let length = Rate::new(0, length).map_err(|_| {
             Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds")
@@ -122,10 +122,7 @@ impl<'a> Request<'a, AsyncLimiter> {
         let pause = |request: &Self| request.block(|it| &it.pause).map(std::ptr::from_ref);
         let limit = self.limiter.limit();
         let is_faster = |other: &Self| {
-            let theirs = other.limiter.limit();
-            pause(other) == pause(self)
-                && !theirs.is_concurrency()
-                && theirs.rate.period < limit.rate.period
+            pause(other) == pause(self) && other.limiter.limit().slowness() < limit.slowness()
         };
         limit.algorithm.is_bucket() && pause(self).is_some() && !set.iter().any(is_faster)
     }
@@ -235,6 +232,14 @@ impl<'a> Probed<'a> {
         }
         decisions.truncate(self.probes.len());
         decisions
+    }
+}
+
+impl Limit {
+    /// Of the limits that share a pause, the least slow sets the pace after it. The others are
+    /// budgets, which a pause must not use up.
+    pub(crate) fn slowness(&self) -> impl Ord + use<> {
+        (self.is_concurrency(), self.rate.period)
     }
 }
 

@@ -122,7 +122,7 @@ impl Slot {
     }
 
     /// Frees the slot, and returns once every node can use it. Dropping it does the same, but does
-    /// not wait for a shared store.
+    /// not wait for a shared store. Nor does this, in the moment when the slot is being renewed.
     pub async fn release(self) {
         // If a renewal is under way, it frees the slot when it ends.
         if let Some(hold) = self.0.and_then(Arc::into_inner)

@@ -19,7 +19,7 @@ use crate::{
 
 const INFALLIBLE: &str = "one request in memory cannot fail";
 
-/// Enforces one limit for each key, in this process. Its calls are synchronous and cannot fail.
+/// Enforces one limit for each key, in this process. Its calls are synchronous, and a check cannot fail.
 /// Clones share their usage and their limit.
 ///
 /// ```
@@ -44,7 +44,7 @@ struct Inner {
     name: Arc<str>,
     /// The same limiter, if it has bans or pauses. Those are written once, for the async calls,
     /// which in memory never wait for anything but a turn.
-    with_blocks: Option<AsyncLimiter>,
+    async_twin: Option<AsyncLimiter>,
 }
 
 impl Limiter {
@@ -65,16 +65,16 @@ impl Limiter {
         Self::assemble(store, name, limit, None)
     }
 
-    fn blocked_by(&self, with_blocks: AsyncLimiter) -> Self {
+    fn blocked_by(&self, async_twin: AsyncLimiter) -> Self {
         let (store, name) = (self.store().clone(), self.0.name.clone());
-        Self::assemble(store, name, with_blocks.limit(), Some(with_blocks))
+        Self::assemble(store, name, async_twin.limit(), Some(async_twin))
     }
 
     fn assemble(
         store: MemoryStore,
         name: Arc<str>,
         limit: Limit,
-        with_blocks: Option<AsyncLimiter>,
+        async_twin: Option<AsyncLimiter>,
     ) -> Self {
         let first_terms = store.terms(&name, limit);
         let (terms, has_changed) = (AtomicCell::new(first_terms), AtomicBool::new(false));
@@ -84,7 +84,7 @@ impl Limiter {
             has_changed,
             terms,
             name,
-            with_blocks,
+            async_twin,
         }))
     }
 
@@ -110,7 +110,7 @@ impl Limiter {
     pub fn set_limit(&self, limit: Limit) {
         self.0.terms.store(self.store().terms(self.name(), limit));
         self.0.has_changed.store(true, Ordering::Release);
-        if let Some(limiter) = self.with_blocks() {
+        if let Some(limiter) = self.async_twin() {
             limiter.set_limit(limit);
         }
     }
@@ -119,7 +119,7 @@ impl Limiter {
     /// that moves between them keeps its usage, if they have the same algorithm and period.
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
-        match self.with_blocks() {
+        match self.async_twin() {
             Some(limiter) => self.blocked_by(limiter.with_limit(limit)),
             None => Self::on(self.store().clone(), self.0.name.clone(), limit),
         }
@@ -164,8 +164,8 @@ impl Limiter {
     }
 
     #[inline(always)]
-    pub(super) fn with_blocks(&self) -> Option<&AsyncLimiter> {
-        self.0.with_blocks.as_ref()
+    pub(super) fn async_twin(&self) -> Option<&AsyncLimiter> {
+        self.0.async_twin.as_ref()
     }
 
     /// Starts a request that can take a cost or a deadline, or join a set or a batch.
@@ -207,14 +207,14 @@ impl Limiter {
 
     /// Forgets the key, with any ban or pause, and says whether there was anything to forget.
     pub fn reset(&self, key: impl Key) -> bool {
-        match self.with_blocks() {
+        match self.async_twin() {
             Some(limiter) => block_on(limiter.reset(key)).expect(INFALLIBLE),
             None => self.request(key).apply(Op::Reset).reset_after > 0,
         }
     }
 
     /// Waits for the key's turn, first in, first out, on any async runtime. It is rejected only if
-    /// the limit is 0. See [`Request::wait`] for costs and deadlines.
+    /// the limit is 0 or the key is banned. See [`Request::wait`] for costs and deadlines.
     pub async fn wait(&self, key: impl Key) -> Decision {
         self.request(key).wait().await
     }
@@ -251,7 +251,7 @@ impl Limiter {
     /// As [`Limiter::check_all`], waiting for the first time at which every limit has room.
     pub async fn wait_all(requests: &[Request<'_>]) -> Result<Decisions, Error> {
         if has_blocks(requests) {
-            return Box::pin(decide_with_blocks(requests, Manner::WAIT)).await;
+            return Box::pin(decide_as_async(requests, Manner::WAIT)).await;
         }
         let decisions = decide_all(Op::Check, requests, Request::waiting)?;
         hold(requests, decisions.each()).await;
@@ -299,7 +299,7 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
-        if self.limiter.with_blocks().is_some() {
+        if self.limiter.async_twin().is_some() {
             return (self.out_of_line(|request| request.apply(Op::Check))).field_by_field();
         }
         self.check_alone_at(now)
@@ -333,7 +333,7 @@ impl<'a> Request<'a> {
     /// Dropping the future gives the booking back, unless that would let a newcomer jump the queue;
     /// then its turn goes unused.
     pub async fn wait(self) -> Decision {
-        if let Some(limiter) = self.limiter.with_blocks() {
+        if let Some(limiter) = self.limiter.async_twin() {
             return Box::pin(self.of(limiter).wait()).await.expect(INFALLIBLE);
         }
         let decision = self.waiting().apply(Op::Check);
@@ -353,7 +353,7 @@ impl<'a> Request<'a> {
 
     /// Compiled once, for the calls whose speed matters less than `check`'s.
     pub(super) fn apply(self, op: Op) -> Decision {
-        if let Some(limiter) = self.limiter.with_blocks() {
+        if let Some(limiter) = self.limiter.async_twin() {
             return block_on(self.of(limiter).apply(op)).expect(INFALLIBLE);
         }
         let (store, item) = self.filed();
@@ -362,10 +362,10 @@ impl<'a> Request<'a> {
 }
 
 fn has_blocks(requests: &[Request<'_>]) -> bool {
-    requests.iter().any(|it| it.limiter.with_blocks().is_some())
+    requests.iter().any(|it| it.limiter.async_twin().is_some())
 }
 
-async fn decide_with_blocks(requests: &[Request<'_>], manner: Manner) -> Result<Decisions, Error> {
+async fn decide_as_async(requests: &[Request<'_>], manner: Manner) -> Result<Decisions, Error> {
     let limiters =
         Vec::from_iter((requests.iter()).map(|it| AsyncLimiter::from(it.limiter.clone())));
     let requests = Vec::from_iter(requests.iter().zip(&limiters).map(|(it, own)| it.of(own)));
@@ -378,7 +378,7 @@ fn decide_all<'a>(
     adapt: fn(Request<'a>) -> Request<'a>,
 ) -> Result<Decisions, Error> {
     if has_blocks(requests) {
-        return block_on(decide_with_blocks(requests, Manner::of(op)));
+        return block_on(decide_as_async(requests, Manner::of(op)));
     }
     let each = requests.iter().map(|request| adapt(*request).filed());
     Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))

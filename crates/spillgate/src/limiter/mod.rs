@@ -1,6 +1,7 @@
 //! The handles that users hold. They build requests and hand them to a store.
 
 mod admission;
+mod async_request;
 mod asynchronous;
 mod blocks;
 mod concurrency;

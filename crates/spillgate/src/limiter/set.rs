@@ -24,7 +24,7 @@ impl<'a> Set<'a> {
     ) -> Result<Self, Error> {
         if requests.len() > MAX_REQUESTS {
             return Err(Error::invalid(format!(
-                "an all-or-nothing set takes at most {MAX_REQUESTS} limits, not {}",
+                "an all-or-nothing set takes at most {MAX_REQUESTS} limits, a ban or pause counting as one, not {}",
                 requests.len()
             )));
         }

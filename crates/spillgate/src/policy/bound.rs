@@ -30,7 +30,7 @@ pub(super) struct BoundTier {
     /// Its place among the rule's tiers.
     pub(super) position: usize,
     pub(super) limits: Vec<BoundLimit>,
-    /// The limit that a pause empties: that of the shortest period, and so not the day's budget.
+    /// The limit that a pause empties; see [`Limit::slowness`].
     pub(super) pace: usize,
     /// `RateLimit-Policy` when no other rule applies.
     pub(super) policy_header: HeaderValue,
@@ -96,10 +96,11 @@ impl BoundRule {
         };
         let tiers = rule.tiers.iter().enumerate().map(|(position, tier)| {
             let limits = Vec::from_iter(tier.iter().map(|limit| bind(limit, tier.len() == 1)));
-            let slowness = |at: &usize| (tier[*at].is_concurrency(), tier[*at].rate().period());
             BoundTier {
                 position,
-                pace: (0..tier.len()).min_by_key(slowness).unwrap_or(0),
+                pace: (0..tier.len())
+                    .min_by_key(|at| tier[*at].slowness())
+                    .unwrap_or(0),
                 policy_header: headers::join(limits.iter().map(|l| &l.policy_item)),
                 may_hold: limits.iter().any(|limit| !limit.max_delay.is_zero()),
                 limits,

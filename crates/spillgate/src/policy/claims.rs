@@ -24,7 +24,7 @@ pub enum Hits {
     Returned(u64),
 }
 
-/// What one descriptor wants of one limit and, once [settled](Claims::settle), what it got.
+/// What one descriptor wants of one limit and, once [decided](Claims::decide), what it got.
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
     descriptor: usize,
@@ -179,7 +179,7 @@ impl<'a> Claims<'a> {
     /// # Errors
     ///
     /// With nothing charged, if there are over 64 claims.
-    pub async fn settle(&mut self) -> Result<bool, Error> {
+    pub async fn decide(&mut self) -> Result<bool, Error> {
         if let [claim] = &mut self.0[..]
             && claim.part() == Part::Enforced
         {
@@ -187,7 +187,7 @@ impl<'a> Claims<'a> {
             return Ok(!claim.lacks_room);
         }
         // Boxed, so that the common call has a small future to move.
-        Box::pin(self.settle_in_steps()).await
+        Box::pin(self.decide_in_steps()).await
     }
 
     /// What became of a settled call under each rule, or each limit from elsewhere: its first
@@ -212,19 +212,19 @@ impl<'a> Claims<'a> {
         })
     }
 
-    async fn settle_in_steps(&mut self) -> Result<bool, Error> {
+    async fn decide_in_steps(&mut self) -> Result<bool, Error> {
         if self.are_too_many() {
             return Err(Error::invalid(format!(
                 "a call may meet at most {MAX_REQUESTS} limits"
             )));
         }
-        self.settle_unconditional().await?;
-        let is_admitted = self.settle_asked().await?;
-        self.settle_shadows().await?;
+        self.decide_unconditional().await?;
+        let is_admitted = self.decide_asked().await?;
+        self.decide_shadows().await?;
         Ok(is_admitted)
     }
 
-    async fn settle_unconditional(&mut self) -> Result<(), Error> {
+    async fn decide_unconditional(&mut self) -> Result<(), Error> {
         for claim in self.0.iter_mut().filter(|it| it.part() == Part::Returned) {
             // A refund needs the store, and its absence must not leave the rest undecided.
             claim.record(match claim.request.apply(Op::Refund(None)).await {
@@ -233,25 +233,25 @@ impl<'a> Claims<'a> {
             });
         }
         // Only a check can tell units that just fit from a debt.
-        decide(&mut self.0, Part::Spent, Way::CheckEach).await?;
+        decide_part(&mut self.0, Part::Spent, Way::CheckEach).await?;
         for claim in &mut self.0 {
             if claim.part() == Part::Spent && claim.lacks_room {
                 claim.decision = claim.request.apply(Op::Charge { delay: 0 }).await?;
             }
         }
-        decide(&mut self.0, Part::Probe, Way::Peek).await
+        decide_part(&mut self.0, Part::Probe, Way::Peek).await
     }
 
-    async fn settle_asked(&mut self) -> Result<bool, Error> {
+    async fn decide_asked(&mut self) -> Result<bool, Error> {
         let has_quotas = self.0.iter().any(|claim| claim.part() == Part::Quota);
         if has_quotas || !self.is_admitted() {
             // Looking first keeps a blocked client from touching the quotas at all.
-            decide(&mut self.0, Part::Enforced, Way::Peek).await?;
+            decide_part(&mut self.0, Part::Enforced, Way::Peek).await?;
             let way = self.way_if_admitted(Way::CheckEach);
-            decide(&mut self.0, Part::Quota, way).await?;
+            decide_part(&mut self.0, Part::Quota, way).await?;
         }
         if self.is_admitted() {
-            decide(&mut self.0, Part::Enforced, Way::CheckAll).await?;
+            decide_part(&mut self.0, Part::Enforced, Way::CheckAll).await?;
         }
         if self.is_admitted() {
             return Ok(true);
@@ -268,10 +268,10 @@ impl<'a> Claims<'a> {
     }
 
     /// Each shadow rule is decided as if it alone were added to the enforced ones.
-    async fn settle_shadows(&mut self) -> Result<(), Error> {
+    async fn decide_shadows(&mut self) -> Result<(), Error> {
         let way = self.way_if_admitted(Way::CheckAll);
         for claims in self.0.chunk_by_mut(of_one_rule) {
-            decide(claims, Part::Shadow, way).await?;
+            decide_part(claims, Part::Shadow, way).await?;
             if let Some(claim) = claims.iter().find(|it| it.is_shadow && it.lacks_room)
                 && let Some((rule, tallies)) = claim.rule
             {
@@ -302,7 +302,7 @@ fn of_one_rule(a: &Claim<'_>, b: &Claim<'_>) -> bool {
 }
 
 /// Decides the claims of one part, in one trip to the store.
-async fn decide(claims: &mut [Claim<'_>], part: Part, way: Way) -> Result<(), Error> {
+async fn decide_part(claims: &mut [Claim<'_>], part: Part, way: Way) -> Result<(), Error> {
     let own = claims.iter().filter(|claim| claim.part() == part);
     let requests: SmallVec<[_; 4]> = own.map(|claim| claim.request).collect();
     if requests.is_empty() {

@@ -1,8 +1,7 @@
 //! The decision path: from the rules that something meets to a verdict.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -11,36 +10,11 @@ use super::rule::Tier;
 use super::tickets::Issuer;
 use super::verdict::{Met, Standing};
 use super::warnings::{self, Warnings};
-use super::{Match, Policy, Refusal, RejectionWatcher, Rule, Tab, Verdict};
+use super::{Match, Mode, Policy, Refusal, RejectionWatcher, Rule, Tab, Verdict};
 use crate::algorithm::Op;
 use crate::http::HttpRequest;
-use crate::limiter::{Admission, Manner, admit};
+use crate::limiter::{Manner, admit};
 use crate::{AsyncLimiter, Error, Request, Store};
-
-/// How a decision treats a request that could pass if it waited.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// Answers at once. Only a leaky bucket admits a request for later, and reports the delay.
-    Check,
-    /// Holds the caller until its turn, for at most each rule's `max_delay`. If that is not enough,
-    /// or `max_held` requests are waiting already, it is rejected at once and not charged.
-    Wait,
-    /// As [`Wait`](Self::Wait), for a caller that will see the response, and show it to the
-    /// verdict's [`Tab`]. In the other modes but `Peek`, a request is refused if it meets a rule
-    /// that [needs its answer](Rule::needs_answer).
-    Serve,
-    /// Books the turn that [`Wait`](Self::Wait) would, but reports the delay and does not wait.
-    Book,
-    /// Says what [`Check`](Self::Check) would, and charges nothing.
-    Peek,
-}
-
-impl Mode {
-    #[inline(always)]
-    fn waits(self) -> bool {
-        matches!(self, Self::Wait | Self::Serve)
-    }
-}
 
 /// One policy bound to a store. [`Gate::current`](super::Gate::current) lends it.
 ///
@@ -217,7 +191,8 @@ impl Enforcer {
         {
             match charges.is_blind {
                 true => refusal = Some(Refusal::NoAnswer(option)),
-                false => charges.opens_tab = true,
+                // A peek opens none, but must see slots as a tab would.
+                false => charges.opens_tab |= matches!(mode, Mode::Serve | Mode::Peek),
             }
         }
         let standing = match (refusal, met.tier) {
@@ -323,26 +298,6 @@ impl Enforcer {
         Ok(())
     }
 
-    async fn hold(
-        &self,
-        requests: &[Request<'_, AsyncLimiter>],
-        manner: Manner,
-    ) -> Result<Admission, Error> {
-        let most = self.policy.settings.max_held;
-        if let Some(_place) = Place::take(&self.lasting.held, most) {
-            return admit(requests, manner).await;
-        }
-        self.lasting.warnings.queue_is_full(most);
-        let impatient = requests
-            .iter()
-            .map(|request| request.max_wait(Duration::ZERO));
-        let manner = Manner {
-            may_ban: false,
-            ..manner
-        };
-        admit(&impatient.collect::<Requests<'_>>(), manner).await
-    }
-
     /// Each shadow rule is decided as if it alone were added to the enforced ones: it is charged
     /// only for what those admit. Nothing here, not even a failure, reaches the client.
     async fn decide_shadows(&self, charges: &Charges<'_>, mode: Mode, verdict: &mut Verdict<'_>) {
@@ -412,21 +367,4 @@ pub(super) fn requests<'e>(
             Mode::Check | Mode::Peek => request,
         }
     })
-}
-
-/// One of the `max_held` places for a waiting request, freed however the wait ends.
-struct Place<'a>(&'a AtomicUsize);
-
-impl<'a> Place<'a> {
-    fn take(held: &'a AtomicUsize, most: usize) -> Option<Self> {
-        let one_more = |count| (count < most).then_some(count + 1);
-        let taken = held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more);
-        taken.is_ok().then(|| Self(held))
-    }
-}
-
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join, join_all};
 use http::{HeaderMap, StatusCode};
 
 use super::bound::{BoundLimit, BoundTier};
@@ -29,12 +29,12 @@ pub struct Tab {
 
 /// One limit's share of a tab.
 pub(super) struct Line {
-    /// The rule's position in the verdict.
+    /// The rule's position in the verdict or, in a tab that is read from a ticket, the line's own.
     pub call: usize,
     pub place: Place,
     pub key: u128,
     pub cost: u64,
-    /// The real cost, once the response has given it.
+    /// The real cost, once the response or the caller has given it.
     pub reported: Option<u64>,
     pub decision: Decision,
     pub slot: Option<Slot>,
@@ -111,12 +111,7 @@ impl Tab {
         headers: &mut HeaderMap,
         has_body: bool,
     ) -> Option<Self> {
-        // A gRPC call's outcome is in its trailers, unless it failed at once.
-        let outcome = match grpc::content_type(headers).filter(|_| status.is_success()) {
-            Some(_) => grpc::status_in(headers),
-            None => Some(status),
-        };
-        self.outcome = outcome;
+        self.outcome = grpc::outcome(status, headers);
         self.settle_by(headers, has_body).await;
         if let Some(length) = retry_after::pause_in(status, headers) {
             self.pause(length).await;
@@ -134,7 +129,9 @@ impl Tab {
     /// back. Otherwise they stay, but lead to no ban.
     pub async fn unanswered(mut self, may_have_arrived: bool, headers: &mut HeaderMap) {
         let is_open = |rule: &Rule| rule.counted.is_some() || rule.settled_by.is_some();
-        let settled = self.settle(|rule, _| (!may_have_arrived && is_open(rule)).then_some(0));
+        let settled = self.settle(false, |rule, _| {
+            (!may_have_arrived && is_open(rule)).then_some(0)
+        });
         let _ = settled.await;
         self.free_slots().await;
         self.headers().apply(headers);
@@ -156,7 +153,7 @@ impl Tab {
                 .reported
                 .or_else(|| enforcer.reported_cost(rule, fields));
         }
-        let settled = self.settle(|rule, line| {
+        let settled = self.settle(outcome.is_some(), |rule, line| {
             let lacks_outcome = rule.counted.is_some() && outcome.is_none();
             let lacks_cost = rule.settled_by.is_some() && line.reported.is_none();
             match outcome {
@@ -169,9 +166,11 @@ impl Tab {
         let _ = settled.await;
     }
 
-    /// Corrects each open charge for which `real_cost` has an answer.
+    /// Corrects each open charge for which `real_cost` has an answer. If the request
+    /// `is_judged`, what stays charged is known to count, and so is evidence for a ban.
     pub(super) async fn settle(
         &mut self,
+        is_judged: bool,
         real_cost: impl Fn(&Rule, &Line) -> Option<u64>,
     ) -> Result<(), Error> {
         let enforcer = &*self.enforcer;
@@ -179,7 +178,7 @@ impl Tab {
         // All are sent at once, so that a client cannot dodge the later ones by leaving.
         let corrections = open.filter_map(|line| {
             let cost = real_cost(&enforcer.policy.rules[line.place.rule], line)?;
-            Some(line.correct(&enforcer.limit_at(line.place).limiter, cost))
+            Some(line.correct(&enforcer.limit_at(line.place).limiter, cost, is_judged))
         });
         let corrections = join_all(corrections);
         corrections.await.into_iter().collect()
@@ -204,7 +203,7 @@ impl Tab {
     }
 
     /// The lines that the client may know of, as a verdict.
-    pub(super) fn verdict(&self) -> Verdict<'_> {
+    fn verdict(&self) -> Verdict<'_> {
         let mut verdict = Verdict::new(&self.enforcer);
         let is_shown = |line: &&Line| !self.enforcer.policy.rules[line.place.rule].is_shadow;
         for line in self.lines.iter().filter(is_shown) {
@@ -224,19 +223,24 @@ impl Tab {
 }
 
 impl Line {
-    async fn correct(&mut self, limiter: &AsyncLimiter, cost: u64) -> Result<(), Error> {
+    async fn correct(
+        &mut self,
+        limiter: &AsyncLimiter,
+        cost: u64,
+        is_judged: bool,
+    ) -> Result<(), Error> {
         self.is_open = false;
         let request = Request::new(limiter, self.key).cost(self.cost);
-        if let Some((request, op)) =
-            request.correction(&limiter.limit(), self.decision.receipt, cost)
-        {
-            self.decision = request.apply_alone(op).await?;
-        }
-        if cost > 0
-            && let Some(evidence) = limiter.evidence()
-        {
-            let confirmed = request.of(&evidence).cost(cost);
-            let _ = confirmed.apply_alone(Op::Charge { delay: 0 }).await?;
+        let correction = request.correction(&limiter.limit(), self.decision.receipt, cost);
+        let evidence = (is_judged && cost > 0)
+            .then(|| limiter.evidence())
+            .flatten();
+        let evidence =
+            (evidence.as_ref()).map(|it| (request.of(it).cost(cost), Op::Charge { delay: 0 }));
+        let [correction, evidence] = [correction, evidence]
+            .map(|step| OptionFuture::from(step.map(|(request, op)| request.apply_alone(op))));
+        if let (Some(decision), _) = join(correction, evidence).await {
+            self.decision = decision?;
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ use crate::Error;
 
 /// Most of what a call costs a member is fixed, so few and full lanes beat many. It is part of the
 /// stored format.
-const LANES: usize = 16;
+const LANES_IN_USE: usize = 16;
 /// Members take over runs of neighbouring partitions, so lanes are spread over the default 271.
 const LANE_SPACING: u16 = 17;
 
@@ -45,7 +45,7 @@ pub(super) struct Hazelcast {
     map: String,
     /// The number of each lane's last call. Members remember one call a lane, so the lock is held
     /// until that call is answered or given up.
-    last_calls: [Mutex<u64>; LANES],
+    last_calls: [Mutex<u64>; LANES_IN_USE],
     has_probed: AtomicBool,
 }
 
@@ -118,7 +118,7 @@ impl Backend for Hazelcast {
     }
 
     fn lanes(&self) -> usize {
-        LANES
+        LANES_IN_USE
     }
 
     fn call<'a>(&'a self, lane: usize, call: &'a Call) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
@@ -128,7 +128,7 @@ impl Backend for Hazelcast {
             Box::pin(self.probe(lane, call))
         } else {
             // The first contact tries every lane, so that one member without the jar is noticed.
-            let probes = try_join_all((0..LANES).map(|lane| self.probe(lane, call)));
+            let probes = try_join_all((0..LANES_IN_USE).map(|lane| self.probe(lane, call)));
             Box::pin(async move { Ok(probes.await?.swap_remove(lane)) })
         }
     }

@@ -150,8 +150,12 @@ fn requests_that_a_busy_client_held_back_do_not_leave_together() {
 
     let clock = ManualClock::new();
     let store = Store::from(MemoryStore::builder().clock(&clock).build());
+    let daily = store.limiter("daily", Limit::fixed_window("9/day".parse().unwrap()));
     let client =
         PacingLayer::from(store.limiter("out", each_second())).layer(ReadyAtTen(clock.clone()));
+    let budgeted = PacingLayer::from(daily.clone()).layer(ReadyAtTen(clock.clone()));
+    let mut budgeted = Box::pin(budgeted.oneshot(Request::new(())));
+    assert!(poll(budgeted.as_mut()).is_pending());
     let mut calls = Vec::from([(); 3].map(|()| Box::pin(client.clone().oneshot(Request::new(())))));
     let mut sent_at = Vec::new();
     for _ in 0..20 {
@@ -163,4 +167,10 @@ fn requests_that_a_busy_client_held_back_do_not_leave_together() {
         clock.advance(seconds(1));
     }
     assert_eq!(sent_at, [10, 11, 12]);
+    now(budgeted).unwrap();
+    assert_eq!(
+        now(daily.peek("")).unwrap().remaining(),
+        8,
+        "it pays for one turn"
+    );
 }

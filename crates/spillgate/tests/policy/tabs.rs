@@ -115,6 +115,7 @@ fn a_grpc_failure_counts_by_its_own_status() {
     const GRPC: (&str, &str) = ("content-type", "application/grpc");
     let site = Site::with_rule(LOGIN);
     site.exchange(200, &[GRPC, ("grpc-status", "16")]);
+    site.exchange(200, &[("content-type", "application/grpc-web+proto")]);
     for (code, left) in [(Some(0), 4), (Some(7), 3), (Some(14), 3), (None, 2)] {
         let trailers =
             code.map(|code| HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.into())]));

@@ -162,6 +162,20 @@ fn a_status_decides_whether_the_charge_counts() {
 }
 
 #[test]
+fn only_a_settlement_that_says_how_the_call_ended_leads_to_a_ban() {
+    let site = Site::with_rule("limit = '1/min'\ncount.status = 401\nban = '1h'");
+    for (status, is_banned) in [(None, false), (Some(http::StatusCode::UNAUTHORIZED), true)] {
+        assert!(
+            site.settle_with(&site.ticket(&[("r", None)]), |it| it.status = status)
+                .unwrap()
+        );
+        assert_eq!(site.reserve("a", &[("r", None)]).unwrap(), None);
+        site.clock.advance(seconds(60));
+        assert_eq!(site.remaining("r", "a") == 0, is_banned);
+    }
+}
+
+#[test]
 fn a_tickets_slot_is_freed_once_and_kept_only_by_renewal() {
     let site = Site::with_rule("concurrency = 3\nconcurrency_timeout = '10s'");
     let [freed, mut renewed, _lapsing] = [(); 3].map(|()| site.ticket(&[("r", None)]));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::node::{Node, Parsed};
-use crate::http::LONGEST_PAUSE;
+use crate::http::DEFAULT_MAX_PAUSE;
 use crate::policy::key::KeySource;
 use crate::policy::rule::{Rule, Statuses};
 use crate::policy::words::quoted;
@@ -18,7 +18,7 @@ pub(super) fn read(table: &Node, rule: &mut Rule) -> Parsed<()> {
     rule.counted = table.read("count", statuses)?;
     rule.ban = table.read("ban", length)?;
     rule.longest_pause = (table.read("pause", |node| match node.boolean() {
-        Ok(pauses) => Ok(pauses.then_some(LONGEST_PAUSE)),
+        Ok(pauses) => Ok(pauses.then_some(DEFAULT_MAX_PAUSE)),
         Err(_) => length(node).map(Some),
     })?)
     .flatten();

@@ -93,7 +93,7 @@ impl Enforcer {
     /// `concurrency`.
     ///
     /// Among several calls, the estimate is the one whose rule has `settle`, or else the one that
-    /// gives a cost other than its rule's.
+    /// stands out by its cost, or by its rule's `count`. If that is not clear, settle by rule.
     ///
     /// # Errors
     ///
@@ -157,7 +157,6 @@ impl Enforcer {
         let ticket = Ticket::read(ticket)?;
         self.ensure_fit(&ticket, &settlement)?;
         let mut tab = Tab::new(self);
-        let mut real_costs = Vec::new();
         for (entry, place) in self.places_of(&ticket.entries) {
             let (rule, limit) = (&self.policy.rules[place.rule], &self.limit_at(place).limit);
             let real_cost = settlement.cost_of(entry, rule, limit);
@@ -165,11 +164,11 @@ impl Enforcer {
                 (limit.ensure_settleable()).map_err(|cause| within(rule, cause))?;
             }
             tab.lines.push(Line {
-                call: real_costs.len(),
+                call: tab.lines.len(),
                 place,
                 key: entry.key,
                 cost: entry.cost,
-                reported: None,
+                reported: Some(real_cost),
                 decision: Decision {
                     receipt: entry.receipt,
                     ..Decision::default()
@@ -177,15 +176,20 @@ impl Enforcer {
                 slot: None,
                 is_open: true,
             });
-            real_costs.push(real_cost);
         }
+        let Settlement {
+            cost,
+            costs,
+            status,
+        } = settlement;
+        let is_judged = status.is_some() || cost.is_some() || !costs.is_empty();
         // A caller that left in between would have spent its ticket and settled nothing.
         let work = async move {
             if !tab.enforcer.tickets.redeem(&ticket).await? {
                 return Ok(None);
             }
-            tab.settle(|_, line| Some(real_costs[line.call])).await?;
-            Ok(Some(tab.enforcer.standing(&tab, &real_costs).await?))
+            tab.settle(is_judged, |_, line| line.reported).await?;
+            Ok(Some(tab.enforcer.standing(&tab).await?))
         };
         self.tickets.markers.store().run_to_the_end(work).await
     }
@@ -269,12 +273,12 @@ impl Enforcer {
 
     /// The decisions of a settled tab. A line that needed no correction has none yet, and that of a
     /// usage which is in the tab twice may be from between its corrections.
-    async fn standing(&self, tab: &Tab, real_costs: &[u64]) -> Result<Vec<Decision>, Error> {
+    async fn standing(&self, tab: &Tab) -> Result<Vec<Decision>, Error> {
         let is_shown = |line: &&Line| !self.policy.rules[line.place.rule].is_shadow;
         let usage = |line: &Line| (line.key, self.limit_at(line.place).limiter.identity());
         let each = tab.lines.iter().filter(is_shown).map(|line| async move {
             let is_twin = |other: &Line| other.call != line.call && usage(other) == usage(line);
-            if real_costs[line.call] != line.cost
+            if line.reported != Some(line.cost)
                 && line.decision != Decision::default()
                 && !tab.lines.iter().any(is_twin)
             {
@@ -303,6 +307,7 @@ impl Settlement<'_> {
 /// The positions of the calls that a plain `cost` will settle; none if that would be a guess.
 fn estimates<K>(calls: &[Call<'_, K>], rules: &[&Rule]) -> Vec<usize> {
     let cost = |call: usize| calls[call].cost.unwrap_or(rules[call].cost.fixed);
+    // From the surest down. The first that any call shows decides.
     let signs: [&dyn Fn(&usize) -> bool; 6] = [
         &|call| rules[*call].settled_by.is_some(),
         &|call| cost(*call) != rules[*call].cost.fixed,

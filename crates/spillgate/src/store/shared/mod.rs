@@ -35,7 +35,7 @@ use crate::decision::DecisionList;
 use crate::{Decision, Error, Key, MemoryStore, Receipt};
 
 /// Keys are dealt into this many lanes by their digest. One call carries the keys of one lane, so a
-/// lane is what a cluster places on one server. It is part of the stored format.
+/// lane is what a cluster places on one server, which may fold several into one. It is part of the stored format.
 pub(super) const LANES: usize = 64;
 
 /// A server that runs the two state machines.
@@ -172,11 +172,17 @@ impl SharedStore {
             .gatherer
             .run(lane, Job::together(op, Members::from_buf([member])));
         let answer = answers.await.ok().and_then(|answers| answers[0]);
-        Ok(self.settle(op, &member, answer, asked))
+        Ok(self.conclude(op, &member, answer, asked))
     }
 
     /// Turns the store's answer on one key, or the lack of one, into the decision.
-    fn settle(&self, op: Op, member: &Member, answer: Option<Decision>, asked: Asked) -> Decision {
+    fn conclude(
+        &self,
+        op: Op,
+        member: &Member,
+        answer: Option<Decision>,
+        asked: Asked,
+    ) -> Decision {
         let members = slice::from_ref(member);
         let decision = answer.unwrap_or_else(|| self.decide_without_store(op, 0, members)[0]);
         self.outage.count(slice::from_ref(&decision));
@@ -369,7 +375,7 @@ impl SharedStore {
         for (index, (member, decision, asked)) in open.into_iter().enumerate() {
             *decision = match answers.as_ref().map(|answers| answers[index]) {
                 Err(Failure::KeysApart) => self.decide_all(Op::Check, &[*member]).await[0],
-                answer => self.settle(Op::Check, member, answer.ok().flatten(), asked),
+                answer => self.conclude(Op::Check, member, answer.ok().flatten(), asked),
             };
         }
     }

@@ -59,13 +59,18 @@ async fn node(builder: &spillgate::StoreBuilder, url: &str) -> Bed {
 pub async fn a_dead_nodes_slots_come_back_and_a_full_key_is_not_remembered(url: &str) {
     let builder = patient_builder();
     let (dead, live) = (node(&builder, url).await, node(&builder, url).await);
-    let [theirs, ours] = [&dead, &live].map(|node| node.store.concurrency("exports", 3));
+    let exports = |node: &Bed| {
+        node.store
+            .concurrency("exports", 3)
+            .with_timeout(secs(12.0))
+    };
+    let [theirs, ours] = [&dead, &live].map(|node| exports(node).unwrap());
     let mut lost = take(&theirs, "a", 2).await;
     let _kept = take(&ours, "a", 2).await;
     lost.pop().unwrap().release().await;
     assert_eq!(take(&ours, "a", 2).await.len(), 1);
 
-    live_through(&live, &ours, 29).await;
+    live_through(&live, &ours, 11).await;
     assert_eq!(ours.available("a").await.unwrap(), 1);
     live_through(&live, &ours, 1).await;
     assert_eq!(ours.available("a").await.unwrap(), 2);

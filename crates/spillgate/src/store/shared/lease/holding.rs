@@ -11,7 +11,7 @@ use crate::store::shared::wire::Job;
 use crate::{Decision, Limit};
 
 /// A store with nothing left is asked again this soon at the latest, since others give back.
-const LONGEST_PAUSE: u64 = SECOND;
+const LONGEST_BACKOFF: u64 = SECOND;
 const PAUSE_AFTER_FAILURE: u64 = SECOND / 10;
 
 /// In this order, so that a check reads few cache lines.
@@ -244,7 +244,7 @@ impl Holding {
         let to_fill = u128::from(limit.rate.period) * u128::from(limit.capacity)
             / u128::from(limit.rate.count.max(1));
         let collect = (to_fill / 4).min((size.life / 3).into()) as u64;
-        let pause = retry_after.max(collect).min(LONGEST_PAUSE);
+        let pause = retry_after.max(collect).min(LONGEST_BACKOFF);
         self.pause_until = now + pause.min(last.reset_after);
         let cheapest = if is_spent { last.remaining + 1 } else { 1 };
         self.shortage = Shortage {
