@@ -137,6 +137,7 @@ impl Receipt {
     }
 
     /// The operation that gives back what still counts of this charge.
+    #[inline(always)]
     pub(crate) fn refund(mut self, limit: &Limit) -> Op {
         // What lay under these tokens may have been given back since, so count them as the first
         // to drain. Otherwise one refill could be credited twice.

@@ -171,22 +171,40 @@ impl<E: Entries> Ledger<E> {
     }
 
     /// Takes up to `cost` out of one entry, and returns how much that was.
+    #[inline(always)]
     fn take(&mut self, index: usize, cost: u64) -> u64 {
-        let count = self
-            .entries
-            .get(index)
-            .total
-            .wrapping_sub(self.total_before(index));
-        let taken = cost.min(count);
+        let Entry { expiry, total } = self.entries.get(index);
+        let count = total.wrapping_sub(self.total_before(index));
+        let (taken, is_newest) = (cost.min(count), index + 1 == self.entries.len());
+        // At either end, no other total changes.
+        if is_newest && taken < count {
+            let total = total.wrapping_sub(taken);
+            self.entries.set_newest(Entry { expiry, total });
+        } else if index == 0 {
+            self.dropped = if is_newest {
+                0
+            } else {
+                self.dropped.wrapping_add(taken)
+            };
+            if taken == count {
+                self.entries.drop_oldest(1);
+            }
+        } else {
+            self.take_from_within(index, taken, taken == count);
+        }
+        taken
+    }
+
+    #[inline]
+    fn take_from_within(&mut self, index: usize, taken: u64, is_all: bool) {
         self.entries.edit(|entries| {
             for entry in entries.range_mut(index..) {
                 entry.total = entry.total.wrapping_sub(taken);
             }
-            if taken == count {
+            if is_all {
                 entries.remove(index);
             }
         });
-        taken
     }
 }
 
@@ -245,6 +263,7 @@ impl<E: Entries> Machine for Ledger<E> {
         }
     }
 
+    #[inline(always)]
     fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
         let index = self.entries.find(|entry| entry.expiry >= receipt.time);
         let expiry = self.entries.get(index).expiry;

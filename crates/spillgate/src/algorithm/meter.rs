@@ -183,6 +183,7 @@ impl Machine for Meter {
         self.level = self.level.saturating_sub(scaled(limit, cost - from_held));
     }
 
+    #[inline(always)]
     fn refund(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt, only_last: bool) {
         // What has drained since the last charge has let nobody in, so it takes nothing from a refund.
         let is_plain = !only_last && self.held.units == 0 && receipt.time <= self.time;

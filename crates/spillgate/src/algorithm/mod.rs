@@ -224,6 +224,7 @@ fn assess<M: Machine>(state: &M, ask: &Ask, at: u64, behind: u64) -> (u64, u64) 
     (retry, if retry == 0 { delay } else { 0 })
 }
 
+#[inline(always)]
 fn give_back<M: Machine>(state: &mut M, op: Op, ask: &Ask, at: u64) -> Effect {
     let limit = &ask.limit;
     let cost = ask.cost.min(MAX_USED);

@@ -48,10 +48,16 @@ impl<'a> Request<'a, AsyncLimiter> {
     #[inline(always)]
     pub(crate) fn check_in_memory(&self) -> Option<Decision> {
         let limiter = self.limiter;
-        if !limiter.store.is_memory() || limiter.blocks.is_some() {
+        if !limiter.store.is_memory() {
             return None;
         }
-        Some(self.of(&limiter.local).check_alone_at(Clock::now))
+        if limiter.blocks.is_some() {
+            return (self.out_of_line(Self::check_beside_blocks)).map(|it| it.field_by_field());
+        }
+        Some(
+            self.of(&limiter.local)
+                .apply_inline(|| Op::Check, Clock::now),
+        )
     }
 
     #[inline(always)]
@@ -123,8 +129,7 @@ impl<'a> Request<'a, AsyncLimiter> {
             }
             return Box::pin(shared.apply(op, self.member())).await;
         }
-        let (store, item) = self.filed();
-        Ok(store.apply(op, &item))
+        Ok(self.apply_locally(op))
     }
 
     /// Forgets the key's usage, but none of its blocks, and says whether it had any.
@@ -132,8 +137,8 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(self.apply_alone(Op::Reset).await?.reset_after > 0)
     }
 
-    /// Goes to the memory that stands in for a shared store in an outage.
-    #[cfg(feature = "policy")]
+    /// Goes to memory, which is the store or else stands in for it in an outage.
+    #[inline]
     pub(crate) fn apply_locally(self, op: Op) -> Decision {
         let (store, item) = self.filed();
         store.apply(op, &item)
@@ -146,8 +151,7 @@ impl<'a> Request<'a, AsyncLimiter> {
         if let Some(shared) = &self.limiter.store.shared {
             return shared.give_back(self.member(), op, receipt.degraded);
         }
-        let (store, item) = self.filed();
-        let _ = store.apply(op, &item);
+        let _ = self.apply_locally(op);
     }
 
     /// Makes the next request on this limit and key ask a shared store.

@@ -73,6 +73,13 @@ impl AsyncLimiter {
         false
     }
 
+    /// The synchronous limiter that does just what this one does, if there is one. Its calls keep
+    /// in registers what an async call keeps in its future.
+    #[inline(always)]
+    pub(super) fn as_plain(&self) -> Option<&Limiter> {
+        (self.store.is_memory() && self.blocks.is_none()).then_some(&self.local)
+    }
+
     pub(crate) fn clock(&self) -> &Clock {
         self.local.store().clock()
     }
@@ -165,12 +172,10 @@ impl AsyncLimiter {
     /// See [`Limiter::check`].
     #[inline]
     pub async fn check(&self, key: impl Key) -> Result<Decision, Error> {
-        // Spelled out, since a request that is moved into another future goes through memory.
-        let request = self.request(key);
-        match request.check_in_memory() {
-            Some(decision) => Ok(decision),
-            None => Ok(request.apply(Op::Check).await?.field_by_field()),
+        if let Some(limiter) = self.as_plain() {
+            return Ok(limiter.check(key));
         }
+        Ok(self.request(key).check().await?.field_by_field())
     }
 
     /// See [`Limiter::check_cost`].

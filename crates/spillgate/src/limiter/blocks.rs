@@ -127,6 +127,24 @@ impl<'a> Request<'a, AsyncLimiter> {
         limit.algorithm.is_bucket() && pause(self).is_some() && !set.iter().any(is_faster)
     }
 
+    /// A check in memory, with no set to build. `None`, with nothing charged, if the key is paused
+    /// or may have to be banned.
+    pub(super) fn check_beside_blocks(self) -> Option<Decision> {
+        let in_force = |block: Option<&Block>| {
+            let probe = Request::new(&block?.probe, self.key).cost(0);
+            Some(probe.apply_locally(Op::Peek)).filter(|probe| probe.reset_after > 0)
+        };
+        if in_force(self.block(|it| &it.pause)).is_some() {
+            return None;
+        }
+        let Some(ban) = in_force(self.block(|it| &it.ban)) else {
+            return Some(self.apply_locally(Op::Check)).filter(Decision::is_allowed);
+        };
+        let mut decision = self.apply_locally(Op::Peek);
+        decision.block(&ban);
+        Some(decision)
+    }
+
     /// Whether a pause is in force now.
     pub(super) async fn is_paused(self) -> Result<bool, Error> {
         let Some(pause) = self.block(|blocks| &blocks.pause) else {

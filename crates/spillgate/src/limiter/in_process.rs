@@ -299,20 +299,25 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn check_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
-        if self.limiter.async_twin().is_some() {
-            return (self.out_of_line(|request| request.apply(Op::Check))).field_by_field();
+        if let Some(limiter) = self.limiter.async_twin() {
+            let check = |request: Request<'_, AsyncLimiter>| block_on(request.check());
+            return (self.of(limiter).out_of_line(check).expect(INFALLIBLE)).field_by_field();
         }
-        self.check_alone_at(now)
+        self.apply_inline(|| Op::Check, now)
     }
 
+    /// Any operation but a peek, with no regard to blocks.
     #[inline(always)]
-    pub(super) fn check_alone_at(self, now: impl FnOnce(&Clock) -> u64) -> Decision {
+    pub(super) fn apply_inline(
+        self,
+        op: impl Fn() -> Op,
+        now: impl FnOnce(&Clock) -> u64,
+    ) -> Decision {
         let copy = &mut None;
         let terms = self.limiter.terms_in(copy);
-        let (digest, patience) = (terms.digest(self.key as u64), self.patience(&terms.limit));
-        self.limiter
-            .store()
-            .check(digest, terms, self.cost, patience, now)
+        let wanted = (self.cost, self.patience(&terms.limit));
+        let digest = terms.digest(self.key as u64);
+        (self.limiter.store()).apply_inline(op, digest, terms, wanted, now)
     }
 
     /// Says whether the request would pass, and charges nothing.
@@ -393,15 +398,14 @@ pub(super) fn check_batch<'a, R>(
     const GROUP: usize = 32;
     // The processor drops prefetches if many more are outstanding.
     const AHEAD: usize = 5;
-    let mut upcoming = requests.iter().map(&in_process);
-    let mut prefetch_next = || {
-        if let Some(Request { limiter, key, .. }) = upcoming.next() {
-            limiter
-                .store()
-                .prefetch(limiter.terms_in(&mut None).digest(key as u64));
-        }
-    };
-    (0..AHEAD).for_each(|_| prefetch_next());
+    #[inline(always)]
+    fn prefetch(Request { limiter, key, .. }: Request<'_>) {
+        let digest = limiter.terms_in(&mut None).digest(key as u64);
+        limiter.store().prefetch(digest);
+    }
+    for request in requests.iter().take(AHEAD) {
+        prefetch(in_process(request));
+    }
     let mut decisions = Vec::with_capacity(requests.len());
     for group in requests.chunks(GROUP) {
         let first = in_process(&group[0]).limiter.store().clock();
@@ -413,10 +417,12 @@ pub(super) fn check_batch<'a, R>(
                 clock.now()
             }
         };
-        decisions.extend(group.iter().map(|request| {
-            prefetch_next();
-            in_process(request).check_at(now)
-        }));
+        for request in group {
+            if let Some(upcoming) = requests.get(decisions.len() + AHEAD) {
+                prefetch(in_process(upcoming));
+            }
+            decisions.push(in_process(request).check_at(now));
+        }
     }
     decisions
 }

@@ -2,6 +2,7 @@
 
 use super::admission::{Manner, admit};
 use crate::algorithm::Op;
+use crate::clock::Clock;
 use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, Limiter, Receipt, Request};
 
 /// A charge whose real cost is not yet known. Settle it once; if it is dropped, it stays charged.
@@ -54,10 +55,38 @@ impl<'a, L> Reservation<'a, L> {
         })
     }
 
-    #[inline]
-    fn correction(&self, limit: &Limit, cost: u64) -> (Request<'a, L>, Op) {
-        let correction = self.request.correction(limit, self.decision.receipt, cost);
-        (correction.filter(|_| self.is_allowed())).unwrap_or((self.request.cost(0), Op::Peek))
+    /// `limiter` is the request's own, or the one that does its work in memory.
+    #[inline(always)]
+    fn settle_in_memory(&self, limiter: &Limiter, cost: u64) -> u64 {
+        // Plain numbers stay in registers, where a request or a receipt would be copied about.
+        #[inline(never)]
+        fn correct(
+            limiter: &Limiter,
+            key: u64,
+            estimate: u64,
+            cost: u64,
+            time: u64,
+            level: u128,
+        ) -> u64 {
+            let request = Request::new(limiter, key.into()).cost(estimate);
+            let receipt = Receipt::new(time, level, estimate);
+            let decision = match request.correction(&limiter.limit(), Some(receipt), cost) {
+                Some((rest, Op::Refund(Some(receipt)))) => {
+                    rest.apply_inline(|| Op::Refund(Some(receipt)), Clock::now)
+                }
+                Some((excess, _)) => excess.apply_inline(|| Op::Charge { delay: 0 }, Clock::now),
+                None => return Request::new(limiter, key.into()).cost(0).peek().remaining,
+            };
+            decision.remaining
+        }
+        let Request {
+            key,
+            cost: estimate,
+            ..
+        } = self.request;
+        let Receipt { time, level, .. } = self.decision.receipt.unwrap_or(Receipt::NONE);
+        let cost = if self.is_allowed() { cost } else { estimate };
+        correct(limiter, key as u64, estimate, cost, time, level)
     }
 }
 
@@ -66,8 +95,7 @@ impl Reservation<'_> {
     /// that was rejected charges nothing.
     #[inline]
     pub fn settle(self, cost: u64) -> u64 {
-        let (request, op) = self.correction(&self.request.limiter.limit(), cost);
-        request.apply(op).remaining
+        self.settle_in_memory(self.request.limiter, cost)
     }
 }
 
@@ -77,15 +105,22 @@ impl Reservation<'_, AsyncLimiter> {
     ///
     /// # Errors
     /// If there is something to give back and the store is away. The estimate then stays charged.
+    #[inline]
     pub async fn settle(self, cost: u64) -> Result<u64, Error> {
-        let (request, op) = self.correction(&self.request.limiter.limit(), cost);
+        let Self { request, decision } = &self;
+        if request.limiter.store.is_memory() {
+            return Ok(self.settle_in_memory(&request.limiter.local, cost));
+        }
+        let correction = request.correction(&request.limiter.limit(), decision.receipt, cost);
+        let correction = correction.filter(|_| decision.is_allowed());
+        let (request, op) = correction.unwrap_or((request.cost(0), Op::Peek));
         Ok(request.apply(op).await?.remaining)
     }
 }
 
 impl<L> Request<'_, L> {
     /// What turns this request's charge into one of `cost`, if anything must.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn correction(
         self,
         limit: &Limit,
@@ -119,7 +154,7 @@ impl Limiter {
     ///
     /// # Errors
     /// For a leaky bucket, whose turns cannot be settled afterwards.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, key: impl Key, estimate: u64) -> Result<Reservation<'_>, Error> {
         self.limit().ensure_settleable()?;
         let request = self.request(key).cost(estimate);
@@ -153,11 +188,17 @@ impl Limiter {
 
 impl AsyncLimiter {
     /// See [`Limiter::reserve`]. It asks the store even if the limiter is [leased](Self::leased).
+    #[inline]
     pub async fn reserve(
         &self,
         key: impl Key,
         estimate: u64,
     ) -> Result<Reservation<'_, Self>, Error> {
+        if let Some(limiter) = self.as_plain() {
+            let Reservation { request, decision } = limiter.reserve(key, estimate)?;
+            let request = request.of(self);
+            return Ok(Reservation { request, decision });
+        }
         let request = self.request(key).cost(estimate);
         if self.is_leased() {
             let [reservation] = Box::pin(Self::reserve_all([request])).await?;

@@ -190,15 +190,16 @@ impl MemoryStore {
         self.shard(digest).lock().prefetch(digest);
     }
 
-    /// [`Op::Check`], arranged for speed: the common case is compiled into the caller, which drops
-    /// the fields of the decision that it does not read.
+    /// [`apply`](Self::apply), arranged for speed: the common case is compiled into the caller,
+    /// which drops the other operations, and the fields of the decision that it does not read.
+    /// `op` is a function so that each use sees a constant, where a value would be kept in memory.
     #[inline(always)]
-    pub(crate) fn check(
+    pub(crate) fn apply_inline(
         &self,
+        op: impl Fn() -> Op,
         digest: u64,
         terms: &Terms,
-        cost: u64,
-        patience: Patience,
+        (cost, patience): (u64, Patience),
         now: impl FnOnce(&Clock) -> u64,
     ) -> Decision {
         let mut shard = self.shard(digest).lock();
@@ -207,7 +208,7 @@ impl MemoryStore {
         let now = now(&self.0.clock);
         let room = &self.0.room;
         let place = match shard.brief.find(digest) {
-            Some(index) => match shard.check_brief(index, terms, cost, patience, now) {
+            Some(index) => match shard.apply_to_brief(&op, index, terms, (cost, patience), now) {
                 Some(decision) => return decision,
                 None => Place::Brief(index),
             },
@@ -218,7 +219,7 @@ impl MemoryStore {
                     cost,
                     patience,
                 };
-                let checked = shard.apply_to_full::<Ledger>(Op::Check, digest, &ask, now, room);
+                let checked = shard.apply_to_full::<Ledger>(op(), digest, &ask, now, room);
                 if let Some(decision) = checked {
                     drop(shard);
                     room.relieve(&self.0.shards, now);
@@ -233,7 +234,13 @@ impl MemoryStore {
             cost,
             patience,
         };
-        self.check_other(shard, place, &item, now).field_by_field()
+        match op() {
+            Op::Check => self.check_other(shard, place, &item, now).field_by_field(),
+            _ => {
+                drop(shard);
+                self.apply(op(), &item).field_by_field()
+            }
+        }
     }
 
     #[inline(never)]
@@ -242,15 +249,11 @@ impl MemoryStore {
     }
 
     /// One operation on one key.
+    #[inline(never)]
     pub(crate) fn apply(&self, op: Op, item: &Item) -> Decision {
         if op == Op::Check {
-            return self.check(
-                item.digest,
-                &item.terms,
-                item.cost,
-                item.patience,
-                Clock::now,
-            );
+            let wanted = (item.cost, item.patience);
+            return self.apply_inline(|| Op::Check, item.digest, &item.terms, wanted, Clock::now);
         }
         let shard = self.shard(item.digest).lock();
         let place = shard.place_of(item.digest);

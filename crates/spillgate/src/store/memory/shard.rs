@@ -109,46 +109,46 @@ impl Shard {
             .map_or(Place::NotBrief, Place::Brief)
     }
 
-    /// Checks the brief record at `index`, if it stays brief, as most do. Otherwise it changes
-    /// nothing, and returns `None`.
+    /// Applies `op`, which is no peek, to the brief record at `index`, if that stays as a brief one,
+    /// as most do. Otherwise it changes nothing, and returns `None`.
     #[inline(always)]
-    pub fn check_brief(
+    pub fn apply_to_brief(
         &mut self,
+        op: &impl Fn() -> Op,
         index: usize,
         terms: &Terms,
-        cost: u64,
-        patience: Patience,
+        wanted: (u64, Patience),
         now: u64,
     ) -> Option<Decision> {
         let (record, epoch) = (self.brief.at(index), self.epoch);
         // With the algorithm a constant, each arm compiles to just what that algorithm needs.
-        macro_rules! check_as {
+        macro_rules! apply_as {
             ($machine:ty, $algorithm:ident, $refill:ident) => {{
                 let limit = Limit {
                     algorithm: Algorithm::$algorithm,
                     refill: Refill::$refill,
                     ..terms.limit
                 };
-                check_record::<$machine>(
+                step_record::<$machine>(
+                    op(),
                     record,
                     &mut self.changes,
                     &Terms { limit, ..*terms },
-                    cost,
-                    patience,
+                    wanted,
                     epoch,
                     now,
                 )
             }};
         }
         match (terms.limit.algorithm, terms.limit.refill) {
-            (Algorithm::FixedWindow, _) => check_as!(Ledger<One>, FixedWindow, Continuous),
-            (Algorithm::SlidingLog, _) => check_as!(Ledger<One>, SlidingLog, Continuous),
-            (Algorithm::SlidingCounter, _) => check_as!(Ledger<One>, SlidingCounter, Continuous),
+            (Algorithm::FixedWindow, _) => apply_as!(Ledger<One>, FixedWindow, Continuous),
+            (Algorithm::SlidingLog, _) => apply_as!(Ledger<One>, SlidingLog, Continuous),
+            (Algorithm::SlidingCounter, _) => apply_as!(Ledger<One>, SlidingCounter, Continuous),
             (Algorithm::TokenBucket, Refill::Continuous) => {
-                check_as!(Meter, TokenBucket, Continuous)
+                apply_as!(Meter, TokenBucket, Continuous)
             }
-            (Algorithm::TokenBucket, Refill::Interval) => check_as!(Meter, TokenBucket, Interval),
-            (Algorithm::LeakyBucket, _) => check_as!(Meter, LeakyBucket, Continuous),
+            (Algorithm::TokenBucket, Refill::Interval) => apply_as!(Meter, TokenBucket, Interval),
+            (Algorithm::LeakyBucket, _) => apply_as!(Meter, LeakyBucket, Continuous),
         }
     }
 
@@ -296,12 +296,12 @@ fn count_change(changes: &mut u32, effect: Effect) {
 }
 
 #[inline(always)]
-fn check_record<M: Packed>(
+fn step_record<M: Packed>(
+    op: Op,
     record: &mut Brief,
     changes: &mut u32,
     terms: &Terms,
-    cost: u64,
-    patience: Patience,
+    (cost, patience): (u64, Patience),
     epoch: u8,
     now: u64,
 ) -> Option<Decision> {
@@ -309,7 +309,7 @@ fn check_record<M: Packed>(
     let mut state: M = record.unpack(&limit);
     let (decision, effect) = step(
         &mut state,
-        Op::Check,
+        op,
         &Ask {
             limit,
             cost,
@@ -322,7 +322,8 @@ fn check_record<M: Packed>(
             *record = Brief::pack(&state, record.digest(), terms, epoch)?;
             count_change(changes, effect);
         }
-        _ => record.touch(terms, epoch),
+        Effect::Unchanged => record.touch(terms, epoch),
+        Effect::Emptied => return None,
     }
     Some(decision)
 }

@@ -92,7 +92,10 @@ end
 
 local function take(list, index, cost)
   local count = get(list, index, TOTAL) - total_before(list, index)
-  if count > cost then
+  if index == list.first and index < list.last then
+    list.dropped, list.first = list.dropped + math.min(count, cost), count > cost and index or index + 1
+    return math.max(math.min(count, cost), 0)
+  elseif count > cost then
     edit_from(list, index, -cost, 0)
     return cost
   end
