@@ -122,6 +122,13 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // Copying this much is cheaper than a vectored write.
+        const SMALL: usize = 2048;
+        if bufs.iter().map(|buf| buf.len()).sum::<usize>() <= SMALL {
+            let mut joined = smallvec::SmallVec::<[u8; SMALL]>::new();
+            bufs.iter().for_each(|buf| joined.extend_from_slice(buf));
+            return self.poll_write(cx, &joined);
+        }
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_write_vectored(cx, bufs));
         self.watch.note_write(poll.is_pending());
         poll

@@ -80,8 +80,8 @@ pub async fn converse(proxy: Rc<Proxy>, mut connection: Connection) {
     let mut builder = auto::Builder::new(Streams(Rc::clone(&client)));
     builder
         .http1()
-        // Most responses are small, and copying one after its head beats a vectored write.
-        .writev(false)
+        // A large body then goes out with no copy. The socket joins the pieces of a small one.
+        .writev(true)
         .half_close(true)
         .max_buf_size(BUFFER_BYTES);
     builder

@@ -35,7 +35,7 @@ use upstream::{Connector, Upstream};
 /// one for an HTTP/2 stream, of which there may be as many as connections.
 pub const DESCRIPTORS_EACH: u64 = 3;
 
-/// The largest head of a request or response, and the most that is buffered on the way.
+/// The largest head of a request, and the most that waits to be written to either side.
 const BUFFER_BYTES: usize = 64 * 1024;
 /// How much of one HTTP/2 body may be on its way to us.
 const STREAM_WINDOW: u32 = 256 * 1024;

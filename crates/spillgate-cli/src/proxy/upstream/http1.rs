@@ -21,6 +21,9 @@ use crate::proxy::upload::Outgoing;
 /// How often one poll goes round before other tasks get a turn.
 const MAX_ROUNDS: usize = 8;
 
+/// The most that is read at once. Each piece of a large response costs two system calls.
+const READ_BYTES: usize = 2 * BUFFER_BYTES;
+
 pub struct Http1 {
     pub sender: SendRequest<Outgoing>,
     pub patience: Patience,
@@ -58,7 +61,7 @@ impl Http1 {
     pub async fn handshake(stream: Stream, probe: Probe) -> hyper::Result<Box<Self>> {
         let (sender, connection) = Builder::new()
             .writev(false)
-            .max_buf_size(BUFFER_BYTES)
+            .max_buf_size(READ_BYTES)
             .handshake(TokioIo::new(stream))
             .await?;
         let signal = Arc::new(Signal::default());
