@@ -8,7 +8,7 @@ use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::store::memory::Item;
 #[cfg(feature = "_shared")]
-use crate::store::shared::Member;
+use crate::store::shared::{Member, SharedStore};
 use crate::{AsyncLimiter, Decision, Error, MemoryStore, Receipt, Request};
 
 impl<'a> Request<'a, AsyncLimiter> {
@@ -114,7 +114,6 @@ impl<'a> Request<'a, AsyncLimiter> {
         if heeds_blocks && matches!(op, Op::Check | Op::Peek) {
             return self.admit(Manner::of(op)).await;
         }
-        // Boxed, so that a call on the memory store does not carry a large future.
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.limiter.store.shared {
             if op == Op::Check
@@ -122,14 +121,21 @@ impl<'a> Request<'a, AsyncLimiter> {
             {
                 return Ok(decision);
             }
-            if self.is_leased() && matches!(op, Op::Check | Op::Peek) {
-                let decide =
-                    async move { shared.decide_leased(op, &[self.member()], |_| true).await[0] };
-                return Ok(Box::pin(decide).await);
-            }
-            return Box::pin(shared.apply(op, self.member())).await;
+            return self.ask(shared, op).await;
         }
         Ok(self.apply_locally(op))
+    }
+
+    /// The trip to a shared store, for what no lease could decide.
+    #[cfg(feature = "_shared")]
+    pub(super) async fn ask(self, shared: &SharedStore, op: Op) -> Result<Decision, Error> {
+        // Boxed, so that a call on the memory store does not carry a large future.
+        if self.is_leased() && matches!(op, Op::Check | Op::Peek) {
+            let decide =
+                async move { shared.decide_leased(op, &[self.member()], |_| true).await[0] };
+            return Ok(Box::pin(decide).await);
+        }
+        Box::pin(shared.apply(op, self.member())).await
     }
 
     /// Forgets the key's usage, but none of its blocks, and says whether it had any.

@@ -175,7 +175,15 @@ impl AsyncLimiter {
         if let Some(limiter) = self.as_plain() {
             return Ok(limiter.check(key));
         }
-        Ok(self.request(key).check().await?.field_by_field())
+        let request = self.request(key);
+        #[cfg(feature = "_shared")]
+        if let (Some(shared), None) = (&self.store.shared, &self.blocks) {
+            return match request.check_lease() {
+                Some(decision) => Ok(decision),
+                None => Ok(request.ask(shared, Op::Check).await?.field_by_field()),
+            };
+        }
+        Ok(request.check().await?.field_by_field())
     }
 
     /// See [`Limiter::check_cost`].

@@ -107,9 +107,12 @@ impl<'a> Request<'a, AsyncLimiter> {
             ));
         };
         let delay = micros(length).min(LONGEST_PAUSE);
+        if delay == 0 {
+            return Ok(());
+        }
         let limit = self.limiter.limit();
         // The bucket first, so that nobody who sees the pause can book a turn from a full one.
-        if delay > 0 && limit.algorithm.is_bucket() && limit.capacity > 0 {
+        if limit.algorithm.is_bucket() && limit.capacity > 0 {
             let _ = self.apply_alone(Op::Pause { delay }).await?;
         }
         let _ = (self.of(&pause.imposer).apply_alone(Op::Pause { delay })).await?;

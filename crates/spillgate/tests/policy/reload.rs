@@ -100,6 +100,13 @@ fn a_reload_says_which_limits_start_afresh() {
 }
 
 #[test]
+fn a_reload_names_the_rules_that_came_and_went() {
+    let site = Site::with_rule("limit = '2/h'");
+    let changes = reload(&site, "[[rule]]\nname = 'other'\nlimit = '2/h'");
+    assert_eq!([changes.added(), changes.removed()], [["other"], ["r"]]);
+}
+
+#[test]
 fn regrouping_ipv6_clients_is_reported() {
     let site = Site::with_rule("limit = '2/h'");
     let changes = reload(

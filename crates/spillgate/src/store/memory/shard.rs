@@ -123,10 +123,14 @@ impl Shard {
         let (record, epoch) = (self.brief.at(index), self.epoch);
         // With the algorithm a constant, each arm compiles to just what that algorithm needs.
         macro_rules! apply_as {
-            ($machine:ty, $algorithm:ident, $refill:ident) => {{
+            ($machine:ty, $algorithm:ident, $refill:ident) => {
+                apply_as!($machine, $algorithm, $refill, None)
+            };
+            ($machine:ty, $algorithm:ident, $refill:ident, $calendar:expr) => {{
                 let limit = Limit {
                     algorithm: Algorithm::$algorithm,
                     refill: Refill::$refill,
+                    calendar: $calendar,
                     ..terms.limit
                 };
                 step_record::<$machine>(
@@ -141,6 +145,9 @@ impl Shard {
             }};
         }
         match (terms.limit.algorithm, terms.limit.refill) {
+            (Algorithm::FixedWindow, _) if terms.limit.calendar.is_some() => {
+                apply_as!(Ledger<One>, FixedWindow, Continuous, terms.limit.calendar)
+            }
             (Algorithm::FixedWindow, _) => apply_as!(Ledger<One>, FixedWindow, Continuous),
             (Algorithm::SlidingLog, _) => apply_as!(Ledger<One>, SlidingLog, Continuous),
             (Algorithm::SlidingCounter, _) => apply_as!(Ledger<One>, SlidingCounter, Continuous),

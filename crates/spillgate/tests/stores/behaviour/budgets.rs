@@ -94,7 +94,7 @@ fn llm_calls() -> Vec<(f64, u64, u64)> {
         let (mut random, mut time) = (fastrand::Rng::with_seed(9), 0.0);
         let call = |_| {
             time += random.f64().powi(3);
-            (time, random.u64(..8000), random.u64(..1200).pow(2) / 1200)
+            (time, random.u64(1..8000), random.u64(..1200).pow(2) / 1200)
         };
         return (0..600).map(call).collect();
     };
@@ -116,8 +116,19 @@ impl Books {
     const MINUTE: u64 = 60_000_000;
 
     fn remaining(&self, algorithm: Algorithm, now: u64) -> u64 {
+        const SECOND: u64 = 1_000_000;
+        let recent = self
+            .0
+            .iter()
+            .rev()
+            .take_while(|(time, _)| now < time + Self::MINUTE);
+        let oldest_live = recent
+            .filter(|(_, tokens)| *tokens > 0)
+            .map(|(time, _)| *time)
+            .min();
         let counts = |time: u64| match algorithm {
             FixedWindow => time / Self::MINUTE == now / Self::MINUTE,
+            SlidingCounter => oldest_live.is_some_and(|it| time / SECOND >= it / SECOND),
             _ => now < time + Self::MINUTE,
         };
         let used = if algorithm == TokenBucket {
@@ -138,7 +149,8 @@ impl Books {
 /// Each call reserves its prompt and 500 tokens, and settles when it has generated its answer.
 pub async fn a_trace_of_llm_calls_is_charged_as_the_books_say(bed: Bed) {
     // A bucket equals the books only if no other charge comes between an estimate and its settling.
-    for (algorithm, per_token) in [(FixedWindow, 0.02), (SlidingLog, 0.02), (TokenBucket, 0.0)] {
+    for algorithm in SETTLEABLE {
+        let per_token = if algorithm == TokenBucket { 0.0 } else { 0.02 };
         let tokens = bed.limiter(limit(algorithm, &format!("{}/min", Books::LIMIT)));
         let (calls, mut books) = (llm_calls(), Books(Vec::new()));
         let micros = |time: f64| secs(time).as_micros() as u64;
