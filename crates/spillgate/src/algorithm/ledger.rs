@@ -149,7 +149,22 @@ impl<E: Entries> Ledger<E> {
         }
     }
 
-    /// Records a hit that expires before some booked turn does.
+    #[inline(always)]
+    fn add(&mut self, limit: &Limit, at: u64, expiry: u64, cost: u64) {
+        self.drop_expired(at);
+        self.time = at;
+        let newest = self.entries.newest();
+        let total = newest.total.wrapping_add(cost);
+        if expiry < newest.expiry {
+            self.insert(limit, expiry, cost);
+        } else if newest.expiry > 0 && share_entry(limit, newest.expiry, expiry) {
+            self.entries.set_newest(Entry { expiry, total });
+        } else {
+            self.entries.push(Entry { expiry, total });
+        }
+    }
+
+    /// Records a hit that expires before the newest does.
     #[inline(always)]
     fn insert(&mut self, limit: &Limit, expiry: u64, cost: u64) {
         let next = self.entries.find(|entry| entry.expiry >= expiry);
@@ -234,19 +249,15 @@ impl<E: Entries> Machine for Ledger<E> {
 
     #[inline(always)]
     fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128) {
-        self.drop_expired(at);
-        self.time = at;
         let expiry = expiry(limit, at + lead);
-        let newest = self.entries.newest();
-        let total = newest.total.wrapping_add(cost);
-        if expiry < newest.expiry {
-            self.insert(limit, expiry, cost);
-        } else if newest.expiry > 0 && share_entry(limit, newest.expiry, expiry) {
-            self.entries.set_newest(Entry { expiry, total });
-        } else {
-            self.entries.push(Entry { expiry, total });
-        }
+        self.add(limit, at, expiry, cost);
         (expiry, 0)
+    }
+
+    fn backdate(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt) {
+        if cost > 0 && receipt.time > at {
+            self.add(limit, at, receipt.time, cost);
+        }
     }
 
     fn pause(&mut self, limit: &Limit, at: u64, delay: u64) {

@@ -166,6 +166,12 @@ impl Machine for Meter {
         receipt
     }
 
+    fn backdate(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt) {
+        *self = self.advanced(limit, at);
+        let left = (receipt.level).saturating_sub(drained(limit, receipt.time.min(at), at));
+        self.level += left.min(scaled(limit, cost));
+    }
+
     fn pause(&mut self, limit: &Limit, at: u64, delay: u64) {
         *self = self.advanced(limit, at);
         let until_then = drained(limit, at, at + delay).min(scaled(limit, MAX_USED / 2));

@@ -43,6 +43,10 @@ pub(crate) trait Machine: Default {
     /// time and level for a [`Receipt`].
     fn charge(&mut self, limit: &Limit, at: u64, lead: u64, cost: u64) -> (u64, u128);
 
+    /// Records up to `cost` units that went ahead earlier, as far as they still count. `receipt`
+    /// is that of their charge to a key with no other usage.
+    fn backdate(&mut self, limit: &Limit, at: u64, cost: u64, receipt: Receipt);
+
     /// Makes the key wait at least `delay`, after which a bucket has room for just one unit. A
     /// ledger must be a sliding one that is kept for nothing else. The capacity is not 0.
     fn pause(&mut self, limit: &Limit, at: u64, delay: u64);
@@ -99,9 +103,13 @@ pub(crate) enum Op {
     },
     Refund(Option<Receipt>),
     /// Refund a booking whose waiter has left, unless that would let a newcomer jump the queue.
+    /// The decision has a receipt if it was refunded.
     Cancel(Receipt),
     /// Refund a charge and make it anew, in one step: a concurrency slot lives on.
     Renew(Receipt),
+    /// Charge what a node admitted while its store was away; see [`Machine::backdate`].
+    #[allow(dead_code)]
+    Backdate(Receipt),
     /// See [`Machine::pause`].
     Pause {
         delay: u64,
@@ -141,8 +149,23 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
             decision.delay = delay;
             ask.cost.min(MAX_USED.saturating_sub(state.used(limit, at)))
         }
-        Op::Refund(_) | Op::Cancel(_) => {
+        Op::Refund(_) => {
             effect = give_back(state, op, ask, at);
+            0
+        }
+        Op::Cancel(receipt) => {
+            let before = state.used(limit, at);
+            effect = give_back(state, op, ask, at);
+            decision.receipt = (state.used(limit, at) < before).then_some(receipt);
+            0
+        }
+        Op::Backdate(receipt) => {
+            let cost = ask.cost.min(MAX_USED.saturating_sub(state.used(limit, at)));
+            state.backdate(limit, at, cost, receipt);
+            effect = match state.used(limit, at) {
+                0 => Effect::Emptied,
+                _ => Effect::Written,
+            };
             0
         }
         Op::Renew(receipt) => {

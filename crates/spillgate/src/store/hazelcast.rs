@@ -32,7 +32,7 @@ const LANE_SPACING: u16 = 17;
 /// `LimitProcessor`. Any change to the request or the reply takes a new class id.
 const PROCESSOR: Processor = Processor {
     factory_id: i32::from_be_bytes(*b"SPLG"),
-    class_id: 2,
+    class_id: 3,
 };
 
 const DEFAULT_PORT: u16 = 5701;
@@ -144,6 +144,7 @@ fn failure(error: spillgate_hazelcast::Error) -> Failure {
         ErrorKind::Refused(Refusal::UnreadableProcessor | Refusal::ClusterName) => {
             Failure::Misconfigured(Error::store(error))
         }
+        ErrorKind::Unknown => Failure::InDoubt(Error::store(error)),
         _ => Failure::Unavailable(Error::store(error)),
     }
 }

@@ -102,7 +102,14 @@ impl Redis {
                     topology.next_survey().await?;
                     node = topology.node_of(lane).await?;
                 }
-                _ => return Err(failure(&node.address, &error)),
+                _ => {
+                    return Err(match failure(&node.address, &error) {
+                        Failure::Unavailable(cause) if may_have_run(&error) => {
+                            Failure::InDoubt(cause)
+                        }
+                        failure => failure,
+                    });
+                }
             }
             redirections += 1;
             if redirections > PROMPT_REDIRECTIONS {
@@ -170,7 +177,7 @@ impl Backend for Redis {
     fn call<'a>(&'a self, lane: usize, call: &'a Call) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
         Box::pin(async move {
             let outcome = self.deliver(lane, call).await;
-            if matches!(outcome, Err(Failure::Unavailable(_))) {
+            if matches!(outcome, Err(Failure::Unavailable(_) | Failure::InDoubt(_))) {
                 self.topology.doubt();
             }
             outcome
@@ -197,6 +204,23 @@ async fn send(link: &Link, command: Cmd, is_guest: bool) -> RedisResult<Vec<u8>>
         )
             .into()),
     }
+}
+
+/// Redis gives these errors before a script starts, or at its first write. Any other can come from
+/// a script that had written already, or from a proxy that lost the reply.
+fn may_have_run(error: &RedisError) -> bool {
+    const NOT_RUN: [&str; 9] = [
+        "OOM",
+        "READONLY",
+        "NOREPLICAS",
+        "MISCONF",
+        "LOADING",
+        "BUSY",
+        "MASTERDOWN",
+        "CLUSTERDOWN",
+        "TRYAGAIN",
+    ];
+    !error.code().is_some_and(|code| NOT_RUN.contains(&code))
 }
 
 /// The host and port in MOVED or ASK.

@@ -56,8 +56,10 @@ pub(super) trait Backend: Send + Sync + 'static {
 /// Why a call has no reply. Messages never hold a password.
 #[derive(Clone, Debug)]
 pub(super) enum Failure {
-    /// It may or may not have run.
+    /// It did not run.
     Unavailable(Error),
+    /// It was sent, and may or may not have run.
+    InDoubt(Error),
     /// The server refuses us, and will until someone acts: a wrong password, a missing jar.
     Misconfigured(Error),
     /// It did not run, because its keys are not on one server just now. Never for a single key.
@@ -68,7 +70,8 @@ pub(super) enum Failure {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Unavailable(error) | Failure::Misconfigured(error) => error,
+            Failure::Unavailable(error) | Failure::InDoubt(error) => error,
+            Failure::Misconfigured(error) => error,
             Failure::KeysApart => Self::store("the store is moving keys between its servers"),
         }
     }

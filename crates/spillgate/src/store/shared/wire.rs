@@ -23,7 +23,8 @@
 //!
 //! A meter is small enough to send whole, and its decisions are worked out here, by the same code
 //! as in memory. That keeps the arithmetic of answers off the store's one thread. A step runs
-//! several `times` when that many requests ask the same of one key.
+//! several `times` when that many requests ask the same of one key. A turn that is cancelled
+//! counts as charged once if the ledger took it back.
 
 use foldhash::{HashMap, HashMapExt};
 use smallvec::{SmallVec, smallvec};
@@ -337,6 +338,7 @@ impl Order {
             Op::Reset => (7, none),
             Op::Renew(receipt) => (8, receipt),
             Op::Pause { .. } => (9, none),
+            Op::Backdate(receipt) => (10, receipt),
         };
         let least_delay = match self.op {
             Op::Pause { delay } => delay,

@@ -222,8 +222,10 @@ function ledger.wait_for(key, _, at, units)
   return list[index] > at and list[index] - at or 0
 end
 
-function ledger.charge(key, ask, at, lead, cost)
-  local list, expiry = ledgers[key], expiry_of(ask, at + lead)
+-- `expiry` is given only for a hit that went ahead earlier.
+function ledger.charge(key, ask, at, lead, cost, expiry)
+  local list = ledgers[key]
+  expiry = expiry or expiry_of(ask, at + lead)
   time_of[key] = at
   if not list or list.first > list.last or list[list.last] <= at then
     ledgers[key] = new_list(key, '', layout_for(ask.period, ask.capacity, 1, 1), 1, 1, 0, expiry, cost, cost)
@@ -253,6 +255,10 @@ function ledger.charge(key, ask, at, lead, cost)
     list[index], list[-index] = expiry, total
   end
   return expiry
+end
+
+function ledger.backdate(key, ask, at, cost)
+  if cost > 0 and ask.receipt_time > at then ledger.charge(key, ask, at, 0, cost, ask.receipt_time) end
 end
 
 function ledger.pause(key, ask, at)

@@ -138,6 +138,15 @@ function meter.charge(key, ask, at, lead, cost)
   whole_of[key] = whole + cost
 end
 
+function meter.backdate(key, ask, at, cost)
+  local whole, fraction = advance(key, ask, at)
+  local left, left_fraction = drain(ask, ask.receipt_whole, ask.receipt_fraction, math.min(ask.receipt_time, at), at)
+  if left >= cost then left, left_fraction = cost, 0 end
+  whole, fraction = whole + left, fraction + left_fraction
+  if fraction >= ask.period then whole, fraction = whole + 1, fraction - ask.period end
+  whole_of[key], fraction_of[key] = whole, fraction
+end
+
 function meter.pause(key, ask, at)
   local whole, fraction = advance(key, ask, at)
   local least, least_fraction = drained(ask, at, at + ask.min_delay)

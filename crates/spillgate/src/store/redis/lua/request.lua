@@ -9,7 +9,7 @@ local call, pack, read = redis.call, struct.pack, struct.unpack
 local byte, sub = string.byte, string.sub
 local KEYS = KEYS
 
-local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE = 1, 2, 3, 4, 6, 7, 8, 9
+local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE, BACKDATE = 1, 2, 3, 4, 6, 7, 8, 9, 10
 local CALENDAR, FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 0, 1, 3, 4, 5, 6
 local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
 

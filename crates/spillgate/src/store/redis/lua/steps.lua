@@ -86,15 +86,21 @@ local function decide(set)
   end
 end
 
-local function give_back(key, ask)
-  local machine, at, is_leaky = ask.machine, time_for(key), ask.algorithm == LEAKY_BUCKET
-  if ask.op == REFUND_NEWEST then
+-- Backdates, refunds or cancels.
+local function correct(key, ask)
+  local machine, at, op = ask.machine, time_for(key), ask.op
+  local before = machine.used(key, ask, at)
+  if op == BACKDATE then
+    machine.backdate(key, ask, at, math.max(math.min(ask.cost, MAX_USED - before), 0))
+  elseif op == REFUND_NEWEST then
     machine.refund_newest(key, ask, at)
   else
-    machine.refund(key, ask, at, is_leaky or ask.op == CANCEL and machine.used(key, ask, at) >= ask.capacity)
+    machine.refund(key, ask, at, ask.algorithm == LEAKY_BUCKET or op == CANCEL and before >= ask.capacity)
   end
-  if machine.used(key, ask, at) <= 0 then machine.clear(key) end
+  local after = machine.used(key, ask, at)
+  if after <= 0 then machine.clear(key) end
   changed_by[key] = ask
+  report(key, ask, 0, 0, op == CANCEL and after < before and 1 or 0)
 end
 
 for key = 1, key_count do
@@ -131,8 +137,7 @@ while step_count > 0 do
     changed_by[key] = ask
     report(key, ask, 0, 0)
   elseif time_of[key] then
-    give_back(key, ask)
-    report(key, ask, 0, 0)
+    correct(key, ask)
   end
 end
 

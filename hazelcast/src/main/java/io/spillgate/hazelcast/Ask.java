@@ -29,7 +29,8 @@ record Ask(
     CANCEL,
     RESET,
     RENEW,
-    PAUSE
+    PAUSE,
+    BACKDATE
   }
 
   /** In the order of their numbers on the wire, from 0. */

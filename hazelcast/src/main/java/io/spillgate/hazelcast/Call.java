@@ -135,10 +135,7 @@ final class Call {
         report(step, Verdict.NONE, 0);
         machine.reset(step.ask);
       }
-      default -> {
-        machine.giveBack(step.ask);
-        report(step, Verdict.NONE, 0);
-      }
+      default -> report(step, Verdict.NONE, machine.correct(step.ask) ? 1 : 0);
     }
   }
 

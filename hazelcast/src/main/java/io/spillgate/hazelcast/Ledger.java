@@ -52,9 +52,19 @@ final class Ledger extends Machine {
 
   @Override
   void add(Ask ask, long at, long lead, long cost) {
+    addExpiring(ask, at, ask.expiry(at + lead), cost);
+  }
+
+  @Override
+  void backdate(Ask ask, long at, long cost) {
+    if (cost > 0 && ask.receiptTime() > at) {
+      addExpiring(ask, at, ask.receiptTime(), cost);
+    }
+  }
+
+  private void addExpiring(Ask ask, long at, long expiry, long cost) {
     entries.dropBefore(firstLive(at));
     time = at;
-    long expiry = ask.expiry(at + lead);
     long index = firstExpiringFrom(expiry);
     if (index == entries.end() || !shareEntry(ask, expiry, entries.expiry(index))) {
       if (index > entries.first() && shareEntry(ask, entries.expiry(index - 1), expiry)) {

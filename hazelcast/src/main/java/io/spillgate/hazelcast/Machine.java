@@ -41,6 +41,9 @@ abstract sealed class Machine permits Meter, Ledger {
   /** Records {@code cost} units that go ahead {@code lead} after {@code at}. */
   abstract void add(Ask ask, long at, long lead, long cost);
 
+  /** Records up to {@code cost} units that went ahead earlier, as far as they still count. */
+  abstract void backdate(Ask ask, long at, long cost);
+
   /** Makes the key wait at least the ask's least delay. */
   abstract void pauseAt(Ask ask, long at);
 
@@ -92,17 +95,21 @@ abstract sealed class Machine permits Meter, Ledger {
     return true;
   }
 
-  final void giveBack(Ask ask) {
-    if (ask.op() == Ask.Op.REFUND_NEWEST) {
-      refundNewest(ask, at());
-    } else {
-      boolean leavesQueue = ask.op() == Ask.Op.CANCEL && used(ask, at()) >= ask.capacity();
-      refund(ask, at(), ask.isLeaky() || leavesQueue);
+  /** Backdates, refunds or cancels, and returns whether it cancelled a turn. */
+  final boolean correct(Ask ask) {
+    long before = used(ask, at());
+    boolean cancels = ask.op() == Ask.Op.CANCEL;
+    switch (ask.op()) {
+      case BACKDATE -> backdate(ask, at(), Math.max(Math.min(ask.cost(), MAX_USED - before), 0));
+      case REFUND_NEWEST -> refundNewest(ask, at());
+      default -> refund(ask, at(), ask.isLeaky() || cancels && before >= ask.capacity());
     }
     changedBy = ask;
-    if (used(ask, at()) == 0) {
+    long after = used(ask, at());
+    if (after == 0) {
       reset(ask);
     }
+    return cancels && after < before;
   }
 
   final boolean renew(Ask ask) {

@@ -111,6 +111,13 @@ final class Meter extends Machine {
   }
 
   @Override
+  void backdate(Ask ask, long at, long cost) {
+    advance(ask, at);
+    Level left = drain(ask, ask.receiptLevel(), Math.min(ask.receiptTime(), at), at);
+    level = level.plus(left.min(Level.of(cost)), ask.period());
+  }
+
+  @Override
   void pauseAt(Ask ask, long at) {
     advance(ask, at);
     Level untilThen = drained(ask, at, at + ask.leastDelay()).min(Level.of(MAX_USED / 2));

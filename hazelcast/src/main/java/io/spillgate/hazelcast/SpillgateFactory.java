@@ -19,7 +19,10 @@ public final class SpillgateFactory implements DataSerializerHook, DataSerializa
   static final int FACTORY_ID = 0x53504c47;
 
   static final int BACKUP_PROCESSOR = 1;
-  static final int LIMIT_PROCESSOR = 2;
+  static final int LIMIT_PROCESSOR = 3;
+
+  /** Its requests are a subset of the present ones, so members can be upgraded before nodes. */
+  private static final int FIRST_LIMIT_PROCESSOR = 2;
 
   private final String misfit = Partition.misfit();
 
@@ -39,7 +42,7 @@ public final class SpillgateFactory implements DataSerializerHook, DataSerializa
       throw new HazelcastSerializationException(misfit);
     }
     return switch (classId) {
-      case LIMIT_PROCESSOR -> new LimitProcessor();
+      case LIMIT_PROCESSOR, FIRST_LIMIT_PROCESSOR -> new LimitProcessor();
       case BACKUP_PROCESSOR -> new BackupProcessor();
       default -> throw new HazelcastSerializationException(
           "this member's spillgate-hazelcast.jar is of another version (it has no class " + classId
