@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Write;
-use std::net::{IpAddr, Ipv6Addr, TcpStream};
+use std::net::{IpAddr, TcpStream};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use spillgate::http::Network;
 use tokio::io::AsyncWriteExt;
 
 use super::Options;
@@ -22,7 +23,7 @@ const WARN_EVERY: Duration = Duration::from_secs(10);
 #[derive(Default)]
 struct Open {
     total: usize,
-    by_client: HashMap<IpAddr, usize>,
+    by_client: HashMap<Network, usize>,
 }
 
 fn lock(open: &Mutex<Open>) -> MutexGuard<'_, Open> {
@@ -32,7 +33,7 @@ fn lock(open: &Mutex<Open>) -> MutexGuard<'_, Open> {
 /// One connection's place under the limit.
 pub struct Slot {
     open: Arc<Mutex<Open>>,
-    client: IpAddr,
+    client: Network,
 }
 
 impl Drop for Slot {
@@ -64,11 +65,8 @@ impl Places {
 
     /// A place for `peer`, or the reason why there is none.
     pub fn take(&self, peer: IpAddr) -> Result<Slot, &'static str> {
-        let client = match peer {
-            IpAddr::V4(_) => peer,
-            // One subscriber has a whole /64.
-            IpAddr::V6(peer) => Ipv6Addr::from_bits(peer.to_bits() >> 64 << 64).into(),
-        };
+        // One subscriber has a whole /64.
+        let client = Network::of_client(peer, 64);
         let mut open = lock(&self.open);
         let free = self.options.max_connections - open.total;
         if free == 0 {
@@ -169,5 +167,17 @@ mod tests {
         assert_eq!(flood(&admission, "127.0.0.1").len(), 25);
         drop((first, second));
         assert!(lock(&admission.places.open).by_client.is_empty());
+    }
+
+    #[test]
+    fn clients_of_one_translator_have_a_share_each() {
+        let admission = admission(100);
+        let peers = [
+            "64:ff9b::192.0.2.1",
+            "64:ff9b::192.0.2.2",
+            "2002:c000:201::1",
+        ];
+        let taken = peers.map(|peer| flood(&admission, peer));
+        assert_eq!(taken.each_ref().map(Vec::len), [50, 25, 0]);
     }
 }

@@ -67,6 +67,10 @@ pub struct PolicySettings {
     #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = trimmed_network)]
     pub trusted_proxies: Vec<Network>,
 
+    /// Proxies that set or remove the rules' cost and plan headers on every request [default: none]
+    #[arg(long, value_name = "CIDR,…", value_delimiter = ',', value_parser = trimmed_network)]
+    header_proxies: Vec<Network>,
+
     /// IPv6 clients share a quota within a prefix of this length [default: 64]
     #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u8).range(1..=128))]
     ipv6_prefix: Option<u8>,
@@ -173,6 +177,9 @@ impl PolicySettings {
                 self.config.is_some() || has_other_limits,
                 "nothing to enforce: give --limit 100/min or --config FILE, or --envoy-config PATH"
             ),
+        }
+        if !self.header_proxies.is_empty() {
+            file.set_header_proxies(self.header_proxies.iter().copied());
         }
         let proxies = self.trusted_proxies.iter().copied();
         let mut policy = file.into_policy()?.with_trusted_proxies(proxies);

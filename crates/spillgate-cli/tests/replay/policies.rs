@@ -13,6 +13,7 @@ use crate::{Desk, NOON, assert_has, column, combined, results};
 
 const EVERY_FEATURE: &str = r#"
 trusted_proxies = ["10.0.0.1"]
+header_proxies = ["10.0.0.1"]
 exempt_networks = ["192.0.2.3"]
 
 [[rule]]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::common::{Server, spillgate};
+use crate::common::{Request, Server, spillgate};
 use crate::{assert_fails, assert_mentions, finish, remaining, run_with_file};
 
 #[test]
@@ -30,6 +30,27 @@ fn one_limit_can_be_put_together_from_all_three() {
     });
     let reply = server.post("/v1/check?key=a", "");
     assert_eq!(reply.header("x-ratelimit-remaining"), Some("6"));
+}
+
+#[test]
+fn header_proxies_can_come_from_a_flag() {
+    let file = "[[rule]]\nname = 'a'\nlimit = '9/h'\ncost = 'header:x-cost'";
+    let check = [
+        "check",
+        "--config",
+        "spillgate.toml",
+        "--trusted-proxies",
+        "127.0.0.1",
+    ];
+    assert_fails(
+        run_with_file(file, &check),
+        &["spillgate.toml:4", "add header_proxies = ["],
+    );
+
+    let server = Server::with_policy(file, &["--header-proxies", "127.0.0.1"]);
+    let described = Request::get("/v1/auth").header("X-Forwarded-For", "192.0.2.1");
+    assert_eq!(server.send(&described.header("X-Cost", "4")).status, 200);
+    assert_eq!(remaining(&server, "rule=a&key=192.0.2.1"), 5);
 }
 
 #[test]

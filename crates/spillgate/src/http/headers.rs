@@ -66,22 +66,31 @@ impl RateLimitHeaders {
     /// Adds them to `headers`.
     ///
     /// The standard headers are lists, so what another limiter has put there stays beside ours.
-    /// Its `X-RateLimit-*` headers, which hold one value, stay in place of ours.
+    /// `X-RateLimit-*` can tell of only one limit: the one that has less left, or else ours.
     #[inline]
     pub fn apply(self, headers: &mut HeaderMap) {
         if let Some((state, policy)) = self.standard {
             headers.append(RATE_LIMIT_POLICY, policy);
             headers.append(RATE_LIMIT, state);
         }
-        if let Some(numbers) = self.legacy {
+        if let Some(numbers) = self.legacy
+            && !has_less_left(headers, numbers[1])
+        {
             for (name, number) in LEGACY.into_iter().zip(*numbers) {
-                headers.entry(name).or_insert_with(|| number.into());
+                headers.insert(name, number.into());
             }
         }
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, whole_seconds(wait).max(1).into());
         }
     }
+}
+
+/// Whether another limiter's `X-RateLimit-Remaining` is below `ours`.
+fn has_less_left(headers: &HeaderMap, ours: u64) -> bool {
+    let [_, remaining, _] = LEGACY;
+    let theirs = headers.get(remaining).and_then(|it| it.to_str().ok());
+    theirs.is_some_and(|text| text.parse().is_ok_and(|theirs: u64| theirs < ours))
 }
 
 /// Rounds up, so that a client that waits this long is not early.

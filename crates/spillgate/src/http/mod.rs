@@ -17,6 +17,7 @@ pub(crate) mod rejection;
 pub(crate) mod request;
 pub(crate) mod retry_after;
 mod tab_body;
+pub(crate) mod translated;
 
 pub use self::headers::{HeaderStyle, RateLimitHeaders};
 #[cfg(feature = "tower")]

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use foldhash::HashMap;
 
+use super::translated::{Translated, ipv4_behind, translated};
 use crate::Error;
 
 /// A range of addresses, written `10.0.0.0/8` or `2001:db8::/32`. A bare address is a range of one.
@@ -23,13 +24,26 @@ impl Network {
         Self::around(address.to_canonical(), self.prefix).first == self.first
     }
 
-    /// The addresses that count as one client: an IPv4 address, or an IPv6 prefix.
+    /// The addresses that count as one client: an IPv4 address, or an IPv6 prefix. An address of
+    /// NAT64, 6to4 or Teredo counts as the IPv4 client behind it.
     #[inline]
-    pub(crate) fn of_client(address: IpAddr, ipv6_prefix: u8) -> Self {
+    pub fn of_client(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address.to_canonical() {
             first @ IpAddr::V4(_) => Self { first, prefix: 32 },
-            address => Self::around(address, ipv6_prefix),
+            IpAddr::V6(address) => match translated(address) {
+                None => Self::around(address.into(), ipv6_prefix),
+                Some(Translated::Public(ipv4)) => Self::around(ipv4.into(), 32),
+                Some(Translated::Other(first, prefix)) => Self::around(first.into(), prefix),
+            },
         }
+    }
+
+    /// The client that a key written as this network means, if it means one.
+    pub(crate) fn as_client(&self, ipv6_prefix: u8) -> Option<Self> {
+        let client = Self::of_client(self.first, ipv6_prefix);
+        let is_within_6to4_site =
+            matches!(self.first, IpAddr::V6(it) if it.segments()[0] == 0x2002) && self.prefix >= 48;
+        (client == *self || is_within_6to4_site).then_some(client)
     }
 
     fn around(address: IpAddr, prefix: u8) -> Self {
@@ -61,7 +75,7 @@ fn width(address: IpAddr) -> u8 {
 
 impl From<IpAddr> for Network {
     fn from(address: IpAddr) -> Self {
-        Self::of_client(address, 128)
+        Self::around(address.to_canonical(), 128)
     }
 }
 
@@ -146,6 +160,19 @@ impl NetworkSet {
     #[inline]
     pub(crate) fn contains(&self, address: IpAddr) -> bool {
         !self.list.is_empty() && self.map.covering(address.to_canonical()).next().is_some()
+    }
+
+    /// As [`contains`](Self::contains), but an IPv4 client is found however it arrives. That is for
+    /// limiting it: trust and exemption go only to addresses as they are listed.
+    #[inline]
+    pub(crate) fn matches_client(&self, client: IpAddr) -> bool {
+        let Some(ipv4) = ipv4_behind(client) else {
+            return self.contains(client);
+        };
+        // `::/0` is for IPv6 clients. Beside a rule for `0.0.0.0/0`, it must not take these too.
+        let lengths = self.map.lengths.iter().filter(|it| !it.0 && it.1 >= 16);
+        let mut around = lengths.map(|&(_, prefix)| Network::around(client, prefix));
+        self.contains(ipv4) || around.any(|network| self.map.values.contains_key(&network))
     }
 
     pub(crate) fn list(&self) -> &[Network] {

@@ -151,20 +151,22 @@ impl<'a> HttpRequest<'a> {
         &self,
         name: &HeaderName,
     ) -> impl DoubleEndedIterator<Item = &'a [u8]> + use<'a> {
-        let lines = self.headers.map(|headers| headers.get_all(name));
-        lines
-            .into_iter()
-            .flatten()
+        // In a proxy's description `Host` names this server, and HTTP/2 has none.
+        let is_elsewhere = name == HOST
+            && (self.is_described || self.headers.is_none_or(|all| !all.contains_key(name)));
+        let headers = self.headers.filter(|_| !is_elsewhere);
+        let lines = headers.map(|headers| headers.get_all(name));
+        (lines.into_iter().flatten())
             .map(|value| value.as_bytes().trim_ascii())
+            .chain(is_elsewhere.then_some(self.authority))
     }
 
     /// Every host that the request names, without ports. Services disagree on which one counts when
     /// the target and the `Host` header differ, so rules meet them all.
     pub(crate) fn hosts(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        // In a proxy's description, `Host` names this server.
-        let is_described = self.is_described;
-        let from_header = self.header(&HOST).filter(move |_| !is_described);
-        std::iter::once(self.authority)
+        let authority = self.authority;
+        let from_header = self.header(&HOST).filter(move |host| *host != authority);
+        std::iter::once(authority)
             .chain(from_header)
             .flat_map(|list| list.split(|&b| b == b','))
             .map(bare_host)

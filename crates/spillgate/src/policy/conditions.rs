@@ -33,6 +33,8 @@ pub(super) enum ValueTest {
     Present,
     Absent,
     OneOf(Vec<String>),
+    /// For `Upgrade`, a list that services read without regard to case. These are in lower case.
+    Lists(Vec<String>),
 }
 
 /// A host name in lower case.
@@ -60,7 +62,7 @@ impl Conditions {
         any_or_none(&self.methods, is_method)
             && (self.headers.iter()).all(|(name, test)| test.admits(request.header(name)))
             && (self.networks.list().is_empty()
-                || client.is_some_and(|client| self.networks.contains(client)))
+                || client.is_some_and(|client| self.networks.matches_client(client)))
     }
 
     /// Whether an ordinary request can meet both.
@@ -103,6 +105,14 @@ impl ValueTest {
             Self::Present => sent.any(|sent| !sent.is_empty()),
             Self::Absent => sent.all(<[u8]>::is_empty),
             Self::OneOf(values) => sent.any(|sent| values.iter().any(|it| it.as_bytes() == sent)),
+            Self::Lists(values) => sent
+                .flat_map(|line| line.split(|&b| b == b','))
+                .any(|item| {
+                    let item = item.trim_ascii();
+                    values
+                        .iter()
+                        .any(|it| item.eq_ignore_ascii_case(it.as_bytes()))
+                }),
         }
     }
 
@@ -116,13 +126,15 @@ impl ValueTest {
         match self {
             Self::Present => write!(f, " with {kind} {name}"),
             Self::Absent => write!(f, " without {kind} {name}"),
-            Self::OneOf(_) => write!(f, " with a listed value of {kind} {name}"),
+            Self::OneOf(_) | Self::Lists(_) => write!(f, " with a listed value of {kind} {name}"),
         }
     }
 
     fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::OneOf(ours), Self::OneOf(theirs)) => ours.iter().any(|v| theirs.contains(v)),
+            (Self::OneOf(ours), Self::OneOf(theirs)) | (Self::Lists(ours), Self::Lists(theirs)) => {
+                ours.iter().any(|v| theirs.contains(v))
+            }
             _ => matches!(self, Self::Absent) == matches!(other, Self::Absent),
         }
     }

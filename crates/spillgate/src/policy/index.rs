@@ -13,6 +13,7 @@ use super::conditions::{Conditions, Host, ValueTest};
 use super::path::{Readings, Segment, segments};
 use crate::http::HttpRequest;
 use crate::http::network::NetworkMap;
+use crate::http::translated::ipv4_behind;
 
 /// A rule whose host and path match, and through which reading of the path and which pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -237,7 +238,8 @@ impl Search<'_> {
                 self.add(by_value.get(line).map_or(&[], Vec::as_slice));
             }
         }
-        if let Some(client) = self.client {
+        let addresses = [self.client, self.client.and_then(ipv4_behind)];
+        for client in addresses.into_iter().flatten() {
             for candidates in filed.by_network.covering(client) {
                 self.add(candidates);
             }

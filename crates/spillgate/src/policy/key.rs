@@ -43,12 +43,13 @@ impl KeySource {
         match self {
             // IPv4 has one spelling, which is also its key.
             Self::Default | Self::Ip if bytes.contains(&b':') => {
-                let client = |address| Network::of_client(address, ipv6_prefix);
-                match (text.parse::<IpAddr>(), text.parse::<Network>()) {
-                    (Ok(address), _) => Part::Client(client(address)),
-                    (_, Ok(network)) if client(network.first()) == network => Part::Client(network),
-                    _ => bytes.into(),
-                }
+                let client = match text.parse::<IpAddr>() {
+                    Ok(address) => Some(Network::of_client(address, ipv6_prefix)),
+                    Err(_) => {
+                        (text.parse::<Network>().ok()).and_then(|it| it.as_client(ipv6_prefix))
+                    }
+                };
+                client.map_or(bytes.into(), Part::Client)
             }
             Self::Header(name) => credentials(name, bytes).into(),
             Self::Path(_) if bytes.iter().any(u8::is_ascii_uppercase) => {

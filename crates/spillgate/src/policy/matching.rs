@@ -265,11 +265,12 @@ impl<'a> Reader<'_, 'a> {
         Some((name, *rule.plans.get(name)?))
     }
 
-    /// The last line of a header, if a trusted proxy sent it. A proxy that adds a line rather than
-    /// replacing the client's puts its own last.
+    /// The last line of a header, if one of `header_proxies` sent it. A proxy that adds a line
+    /// rather than replacing the client's puts its own last.
     #[inline]
     fn trusted_header(&self, name: Option<&HeaderName>) -> Option<&'a [u8]> {
         let line = self.request.header(name?).next_back()?;
-        (!line.is_empty() && self.policy.trusts(self.request.peer?)).then_some(line)
+        let proxies = &self.policy.settings.header_proxies;
+        (!line.is_empty() && proxies.contains(self.request.peer?)).then_some(line)
     }
 }

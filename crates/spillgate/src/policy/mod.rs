@@ -102,6 +102,7 @@ pub struct Policy {
 #[derive(Clone, Debug)]
 struct Settings {
     trusted_proxies: NetworkSet,
+    header_proxies: NetworkSet,
     exempt_networks: NetworkSet,
     ipv6_prefix: u8,
     max_held: usize,
@@ -112,6 +113,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             trusted_proxies: NetworkSet::default(),
+            header_proxies: NetworkSet::default(),
             exempt_networks: NetworkSet::default(),
             ipv6_prefix: 64,
             max_held: 10_000,
@@ -176,10 +178,18 @@ impl Policy {
         PolicyFile::read(path)?.into_policy()
     }
 
-    /// Sets the peers whose `X-Forwarded-For`, cost and plan headers are believed.
+    /// Sets the peers whose `X-Forwarded-For` is believed.
     #[must_use]
     pub fn with_trusted_proxies(mut self, proxies: impl IntoIterator<Item = Network>) -> Self {
         self.settings.trusted_proxies = proxies.into_iter().collect();
+        self
+    }
+
+    /// Sets the peers whose cost and plan headers are believed. Each must set or remove those
+    /// headers on every request. A file that leaves the list to this call says `header_proxies = []`.
+    #[must_use]
+    pub fn with_header_proxies(mut self, proxies: impl IntoIterator<Item = Network>) -> Self {
+        self.settings.header_proxies = proxies.into_iter().collect();
         self
     }
 
@@ -266,6 +276,7 @@ impl fmt::Display for Policy {
         let mut lines = Vec::from_iter(self.rules.iter().map(Rule::to_string));
         for (what, networks) in [
             ("trusted proxies", &self.settings.trusted_proxies),
+            ("may set costs and plans", &self.settings.header_proxies),
             ("exempt from every rule", &self.settings.exempt_networks),
         ] {
             if let networks @ [_, ..] = networks.list() {

@@ -75,7 +75,7 @@ impl Tier {
 #[derive(Clone, Debug)]
 pub(super) struct Cost {
     pub(super) fixed: u64,
-    /// Takes the place of `fixed` when a trusted proxy sends it.
+    /// Takes the place of `fixed` when one of `header_proxies` sends it.
     pub(super) header: Option<HeaderName>,
 }
 
@@ -296,7 +296,7 @@ impl fmt::Display for Rule {
             write!(f, "; a request costs {}", self.cost.fixed)?;
         }
         if let Some(name) = &self.cost.header {
-            write!(f, "; a trusted proxy may set the cost in {name}")?;
+            write!(f, "; a proxy may set the cost in {name}")?;
         }
         if let Some(name) = &self.settled_by {
             write!(f, "; settles at the cost in the response's {name}")?;

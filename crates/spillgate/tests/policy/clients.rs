@@ -92,6 +92,74 @@ fn mapped_ipv4_is_ipv4() {
 }
 
 #[test]
+fn an_ipv4_client_is_one_client_however_it_arrives() {
+    let site = Site::with_rule("limit = '1/h'");
+    let translated = (1..=5).map(|i| from(&format!("64:ff9b::192.0.2.{i}")));
+    assert_eq!(site.passes(translated), 5);
+    for (address, client) in [
+        ("64:ff9b::192.0.2.1", "192.0.2.1"),
+        ("::192.0.2.1", "192.0.2.1"),
+        ("::ffff:0:192.0.2.1", "192.0.2.1"),
+        ("2002:c000:201::1", "192.0.2.1"),
+        ("2002:c000:201:ffff::2", "192.0.2.1"),
+        // The example in RFC 4380, then with another server and port.
+        ("2001:0:4136:e378:8000:63bf:3fff:fdd2", "192.0.2.45"),
+        ("2001:0:102:304:0:1:3fff:fdd2", "192.0.2.45"),
+        // Somebody else's 10.0.0.1.
+        ("64:ff9b::10.0.0.1", "64:ff9b::a00:1"),
+        ("2002:a00:1:5::1", "2002:a00:1::/48"),
+        ("2001:0:102:304:0:1:f5ff:fffe", "2001::f5ff:fffe"),
+        // Local-use NAT64, with a prefix of 96 and of 64 bits.
+        ("64:ff9b:1::192.0.2.1", "64:ff9b:1::c000:201"),
+        ("64:ff9b:1:0:c0:2:100:0", "64:ff9b:1:0:c0:2:100:0"),
+        // Any host can give itself an address that looks like ISATAP's.
+        ("2001:db8::5efe:192.0.2.1", "2001:db8::/64"),
+        ("::1", "::/64"),
+    ] {
+        let site = behind_proxies();
+        assert_eq!(site.key(&from(address)), client);
+        site.send(&from("10.0.0.1").with(FORWARDED_FOR, address));
+        for key in [address, client] {
+            assert_eq!(site.remaining("r", key), 4, "{address} as {key}");
+        }
+    }
+}
+
+#[test]
+fn a_translated_address_meets_its_clients_limits_but_gains_no_trust() {
+    let networks = "['10.0.0.0/8', '192.0.2.0/24']";
+    let site = Site::new(&format!(
+        "trusted_proxies = {networks}\nexempt_networks = {networks}\n{}",
+        rule("limit = '1/h'\nexempt_keys = '10.0.0.1'")
+    ));
+    for peer in [
+        "64:ff9b::10.0.0.1",
+        "2002:a00:1::",
+        "::10.0.0.1",
+        "2002:c000:201::",
+    ] {
+        let claiming = |i| from(peer).with(FORWARDED_FOR, &format!("198.51.100.{i}"));
+        assert_eq!(site.passes((0..3).map(claiming)), 1, "{peer}");
+    }
+
+    for listed in ["192.0.2.1", "64:ff9b::c000:201", "2002:c000:201:7::/64"] {
+        let site = Site::with_rule(&format!("limit = '9/h'\noverrides.'{listed}' = '0/h'"));
+        assert_eq!(site.status(&from("64:ff9b::192.0.2.1")), 429, "{listed}");
+        assert_eq!(site.status(&from("64:ff9b::192.0.2.2")), 200, "{listed}");
+    }
+    for (network, is_met) in [
+        ("192.0.2.0/24", true),
+        ("64:ff9b::/96", true),
+        ("64:ff9b::192.0.2.1", true),
+        ("192.0.3.0/24", false),
+        ("::/0", false),
+    ] {
+        let site = Site::with_rule(&format!("limit = '1/h'\nmatch.network = '{network}'"));
+        assert_eq!(site.meets(&from("64:ff9b::192.0.2.1")), is_met, "{network}");
+    }
+}
+
+#[test]
 fn networks_hold_what_they_say() {
     for (network, shown, inside, outside) in [
         ("10.1.2.3/8", "10.0.0.0/8", "::ffff:10.255.0.1", "11.0.0.0"),

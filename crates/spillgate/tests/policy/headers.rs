@@ -116,6 +116,29 @@ fn styles_choose_the_headers() {
 }
 
 #[test]
+fn legacy_headers_tell_of_the_tighter_limit() {
+    let site = Site::new(&format!("headers = 'legacy'\n{}", rule("limit = '10/min'")));
+    let names = [
+        "x-ratelimit-limit",
+        "x-ratelimit-remaining",
+        "x-ratelimit-reset",
+    ];
+    let enforcer = site.gate.current();
+    let verdict = now(enforcer.decide_request(&request("/").view(), Mode::Check)).unwrap();
+    for (theirs, shown) in [
+        ("4999", ["10", "9", "60"]),
+        ("9", ["10", "9", "60"]),
+        ("many", ["10", "9", "60"]),
+        ("8", ["5000", "8", "-"]),
+    ] {
+        let response = http::Response::builder().header(names[0], 5000);
+        let mut response = response.header(names[1], theirs).body(()).unwrap();
+        verdict.headers().apply(response.headers_mut());
+        assert_eq!(names.map(|name| header(&response, name)), shown);
+    }
+}
+
+#[test]
 fn a_rule_called_for_two_keys_is_listed_once() {
     let site = Site::with_rule("limit = '9/min'");
     let calls = [

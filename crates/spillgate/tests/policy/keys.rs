@@ -149,13 +149,15 @@ fn a_fixed_cost() {
 }
 
 #[test]
-fn only_a_trusted_proxy_sets_the_cost() {
+fn only_a_header_proxy_sets_the_cost() {
     let fields = "limit = '100/h'\nkey = 'global'\ncost = { header = 'x-cost', default = 5 }";
-    let site = Site::new(&format!("trusted_proxies = ['10.0.0.1']\n{}", rule(fields)));
+    let proxies = "header_proxies = ['10.0.0.1']\ntrusted_proxies = ['10.0.0.2']";
+    let site = Site::new(&format!("{proxies}\n{}", rule(fields)));
     let proxied = || from("10.0.0.1");
     for (sent, status, remaining) in [
-        (proxied().with("x-cost", "30"), 200, 70),
-        (proxied(), 200, 65),
+        (proxied().with("x-cost", "25"), 200, 75),
+        (proxied(), 200, 70),
+        (from("10.0.0.2").with("x-cost", "0"), 200, 65),
         (get().with("x-cost", "0"), 200, 60),
         (proxied().with("x-cost", "0").with("x-cost", "10"), 200, 50),
         (proxied().with("x-cost", "51"), 429, 50),

@@ -56,15 +56,17 @@ fn the_layer_answers_as_the_policy_does() {
         "10.0.0.1",
         "2001:db8::1",
         "2001:db8::2",
+        "64:ff9b::192.0.2.1",
+        "64:ff9b::192.0.2.9",
     ];
     for (settings, fields) in [
         ("", ""),
         ("", "key = 'ip'\ncost = 2\nalgorithm = 'token-bucket'"),
         ("ipv6_prefix = 128", ""),
         ("trusted_proxies = ['10.0.0.1', '192.0.2.2']", ""),
-        ("trusted_proxies = '10.0.0.1'", "cost = 'header:x-two'"),
+        ("header_proxies = '10.0.0.1'", "cost = 'header:x-two'"),
         (
-            "trusted_proxies = '10.0.0.1'",
+            "header_proxies = '10.0.0.1'",
             "plan = 'header:x-two'\nplans.2 = 'unlimited'",
         ),
         ("exempt_networks = '192.0.2.1'", ""),

@@ -292,3 +292,27 @@ fn explaining_names_rules_and_keys() {
         "client: 192.0.2.1\npath: /\\u{1b}[2j\nno rule applies"
     );
 }
+
+#[test]
+fn an_upgrade_is_matched_as_services_read_it() {
+    let site = Site::with_rule("limit = '1/h'\nmatch.header.upgrade = 'websocket'");
+    for (sent, is_met) in [
+        ("WebSocket", true),
+        ("h2c, websocket", true),
+        ("h2c", false),
+    ] {
+        assert_eq!(site.meets(&request("/").with("upgrade", sent)), is_met);
+    }
+}
+
+#[test]
+fn the_host_header_is_the_clients_in_http2_and_in_a_description() {
+    let site = Site::with_rule("limit = '1/h'\nkey = 'header:host'");
+    assert_eq!(site.key(&request("https://a.test/")), "a.test");
+    let described = request("/")
+        .with("host", "spillgate")
+        .with("x-forwarded-host", "a.test");
+    let view = spillgate::http::HttpRequest::forwarded(&described.headers, [127, 0, 0, 1].into());
+    now(site.answer(view.unwrap()));
+    assert_eq!(site.remaining("r", "a.test"), 0);
+}

@@ -1,11 +1,12 @@
 //! Plans, overrides and exemptions.
 
-use spillgate::policy::{Call, Mode, Outcome};
+use spillgate::policy::{Call, Mode, Outcome, Policy};
 
 use crate::support::*;
 
 const PLANS: &str = "
-    trusted_proxies = ['10.0.0.1']
+    trusted_proxies = ['10.0.0.0/8']
+    header_proxies = ['10.0.0.1']
     exempt_networks = ['172.16.0.0/12']
 
     [[rule]]
@@ -157,8 +158,39 @@ fn describing_a_policy_gives_away_no_key() {
         policy.to_string(),
         "api: 2 per hour (sliding-counter), for each header x-key, on every request; \
          plans: daily, pro, staff; keys exempt or overridden: 4; exempt: 198.51.100.0/24\n\
-         trusted proxies: 10.0.0.1\n\
+         trusted proxies: 10.0.0.0/8\n\
+         may set costs and plans: 10.0.0.1\n\
          exempt from every rule: 172.16.0.0/12"
     );
     assert!(!format!("{policy:?}").contains("monitor"));
+}
+
+#[test]
+fn a_client_behind_a_balancer_cannot_pick_its_plan() {
+    let as_staff = |peer| from(peer).with("x-key", "k").with("x-plan", "staff");
+    assert_eq!(Site::new(PLANS).passes_of(9, as_staff("10.0.0.2")), 2);
+    assert_eq!(Site::new(PLANS).passes_of(9, as_staff("10.0.0.1")), 9);
+
+    let moved = Site::of(policy(PLANS).with_header_proxies(["192.0.2.7".parse().unwrap()]));
+    assert_eq!(moved.passes_of(9, as_staff("10.0.0.1")), 2);
+    let forwarded = as_staff("192.0.2.7").with("x-forwarded-for", "172.16.0.1");
+    assert_eq!(moved.outcomes(&forwarded), [Outcome::Exempt]);
+    let without_plan = from("192.0.2.7").with("x-forwarded-for", "172.16.0.1");
+    assert_eq!(moved.key(&without_plan), "192.0.2.7");
+}
+
+#[test]
+fn a_plan_or_cost_header_needs_header_proxies() {
+    for fields in [
+        "plan = 'header:x-a'\nplans.pro = '9/h'",
+        "cost = 'header:x-a'",
+    ] {
+        let rule = rule(&format!("{fields}\nlimit = '1/h'"));
+        let text = format!("trusted_proxies = ['10.0.0.1', '::1']\n{rule}");
+        let error = text.parse::<Policy>().unwrap_err().to_string();
+        assert_has(&error, "policy:4: ");
+        assert_has(&error, r#"add header_proxies = ["10.0.0.1", "::1"]"#);
+        assert!(rule.parse::<Policy>().is_err());
+        policy(&format!("header_proxies = []\n{text}"));
+    }
 }

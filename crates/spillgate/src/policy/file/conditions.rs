@@ -1,6 +1,6 @@
 //! Reading a rule's `match`.
 
-use http::HeaderName;
+use http::header::{HeaderName, UPGRADE};
 
 use super::node::{Node, Parsed, Value};
 use crate::policy::conditions::{Conditions, ValueTest};
@@ -89,7 +89,13 @@ fn method(node: &Node) -> Parsed<String> {
 
 fn header(node: &Node) -> Parsed<(HeaderName, ValueTest)> {
     let name = header_name(&node.name).map_err(|cause| node.fault_here(cause.to_string()))?;
-    Ok((name, value_test(node)?))
+    let test = match value_test(node)? {
+        ValueTest::OneOf(values) if name == UPGRADE => {
+            ValueTest::Lists(values.iter().map(|it| it.to_ascii_lowercase()).collect())
+        }
+        test => test,
+    };
+    Ok((name, test))
 }
 
 fn value_test(node: &Node) -> Parsed<ValueTest> {

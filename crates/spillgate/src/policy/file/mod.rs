@@ -15,12 +15,13 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use self::node::{Fault, Node, Parsed};
-use super::{Policy, Rule, Settings};
+use super::{Network, Policy, Rule, Settings};
 use crate::{Error, Limit};
 
-const OWN_FIELDS: [&str; 6] = [
+const OWN_FIELDS: [&str; 7] = [
     "rule",
     "trusted_proxies",
+    "header_proxies",
     "exempt_networks",
     "ipv6_prefix",
     "max_held",
@@ -47,6 +48,7 @@ pub struct PolicyFile {
     root: Node,
     asked_for: Vec<&'static str>,
     default_rule: Option<Rule>,
+    header_proxies: Option<Vec<Network>>,
     may_lack_rules: bool,
     /// It has nothing but comments, as a file does while it is being written.
     is_blank: bool,
@@ -145,6 +147,11 @@ impl PolicyFile {
         self.default_rule = Some(Rule::single(limit, max_delay));
     }
 
+    /// Takes the place of the file's `header_proxies`, which the file may then leave out.
+    pub fn set_header_proxies(&mut self, proxies: impl IntoIterator<Item = Network>) {
+        self.header_proxies = Some(proxies.into_iter().collect());
+    }
+
     /// Accepts a file of settings alone, or no file, for a program that has limits from elsewhere.
     /// A file with nothing in it is still a mistake.
     pub fn allow_no_rules(&mut self) {
@@ -204,7 +211,10 @@ impl PolicyFile {
             Settings::checked_ipv6_prefix(node.number()?).map_err(|cause| node.fault(cause))
         })?;
         let max_held = root.read("max_held", Node::number)?;
+        let header_proxies = root.parse_all("header_proxies")?;
         Ok(Settings {
+            header_proxies: (self.header_proxies.clone())
+                .map_or(header_proxies, FromIterator::from_iter),
             trusted_proxies: root.parse_all("trusted_proxies")?,
             exempt_networks: root.parse_all("exempt_networks")?,
             ipv6_prefix: ipv6_prefix.unwrap_or(defaults.ipv6_prefix),
@@ -225,6 +235,7 @@ impl PolicyFile {
                 let cause = format!("there is already a rule named `{}`", rule.name);
                 return Err(node.get("name").unwrap_or(node).fault_here(cause));
             }
+            self.ensure_header_proxies(node, &rule)?;
             if rule.is_queue() {
                 if let Some(&other) = queues.iter().find(|&&i| rules[i].collides_with(&rule)) {
                     return Err(node.fault_here(format!(
@@ -237,6 +248,27 @@ impl PolicyFile {
             rules.push(rule);
         }
         Ok(rules)
+    }
+
+    /// `trusted_proxies` will not do: a balancer that is right about addresses passes on whatever
+    /// else its clients send.
+    fn ensure_header_proxies(&self, table: &Node, rule: &Rule) -> Parsed<()> {
+        let (field, header) = match (&rule.plan_header, &rule.cost.header) {
+            _ if self.header_proxies.is_some() || self.root.get("header_proxies").is_some() => {
+                return Ok(());
+            }
+            (Some(header), _) => ("plan", header),
+            (_, Some(header)) => ("cost", header),
+            _ => return Ok(()),
+        };
+        let trusted: Vec<Network> = self.root.parse_all("trusted_proxies")?;
+        let example = match &trusted[..] {
+            [] => "10.0.0.5".to_owned(),
+            _ => super::words::list(&trusted, "\", \""),
+        };
+        Err(table.get(field).unwrap_or(table).fault(format!(
+            "any client can send {header}, so say whose is believed: above the first [[rule]], add header_proxies = [\"{example}\"], listing only proxies that set or remove {header} on every request"
+        )))
     }
 
     fn error(&self, fault: Fault) -> Error {

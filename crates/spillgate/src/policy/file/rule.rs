@@ -231,7 +231,7 @@ fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
 fn header_source(node: &Node) -> Parsed<HeaderName> {
     match node.parse() {
         Ok(KeySource::Header(name)) => Ok(name),
-        _ => Err(node.fault("expected \"header:NAME\", a header that a trusted proxy sets")),
+        _ => Err(node.fault("expected \"header:NAME\", a header that your proxy sets")),
     }
 }
 
