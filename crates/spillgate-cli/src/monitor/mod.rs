@@ -9,7 +9,7 @@ mod latency;
 pub mod logs;
 mod prometheus;
 mod rejected;
-mod shown_key;
+pub mod shown_key;
 mod status;
 
 use std::sync::Arc;

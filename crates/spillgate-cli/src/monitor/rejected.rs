@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use spillgate::policy::{Gate, KeyText, RejectionWatcher, Rule};
 use tokio::runtime::LocalRuntime;
 
-use super::shown_key::ShownKey;
+use super::shown_key::{ShownKey, has_secret_key};
 
 const SAMPLES_A_SECOND: u32 = 256;
 const LONGEST_STRIDE: u32 = 1 << 16;
@@ -172,7 +172,7 @@ impl RejectionWatcher for MostRejected {
     fn rejected(&self, rule: &Rule, key: &KeyText<'_>) {
         let parts = SmallVec::<[_; 2]>::from_iter(key.parts());
         let parts = SmallVec::<[_; 2]>::from_iter(parts.iter().map(|part| &**part));
-        self.record(rule.name(), &parts, rule.has_secret_key());
+        self.record(rule.name(), &parts, has_secret_key(rule));
     }
 }
 

@@ -1,7 +1,7 @@
-//! What the dashboard may know of a key.
+//! What the dashboard and the reports of `replay` may show of a key.
 
 use serde::Serialize;
-use spillgate::policy::Network;
+use spillgate::policy::{Network, Rule};
 
 use crate::replay::words::excerpt;
 
@@ -9,6 +9,16 @@ const MOST_PARTS: usize = 8;
 const MOST_CHARACTERS: usize = 64;
 /// A run of letters, digits and base64's marks that is this long is taken for a credential.
 const SHORTEST_TOKEN: usize = 16;
+const SECRET_WORDS: [&str; 8] = [
+    "authorization",
+    "cookie",
+    "credential",
+    "key",
+    "password",
+    "secret",
+    "session",
+    "token",
+];
 
 #[derive(Clone, Serialize)]
 pub(super) struct ShownKey {
@@ -31,24 +41,49 @@ impl ShownKey {
     }
 }
 
-fn shown(part: &[u8], is_secret: bool) -> String {
-    let text = String::from_utf8_lossy(part);
-    if text.parse::<Network>().is_ok() || !(is_secret || looks_like_token(part)) {
-        return excerpt(part, MOST_CHARACTERS);
-    }
-    // At most a quarter of it.
-    let length = text.chars().count();
-    let tail = (length / 8).min(4);
-    let head = tail.max(usize::from(length >= 4));
-    let ends = (text.chars().take(head))
-        .chain(['…'])
-        .chain(text.chars().skip(length - tail));
-    excerpt(String::from_iter(ends).as_bytes(), MOST_CHARACTERS)
+/// Whether the rule's keys are masked whatever they look like.
+pub fn has_secret_key(rule: &Rule) -> bool {
+    rule.has_secret_key() || (rule.key_sources()).any(|it| names_a_secret(&it.to_string()))
 }
 
-fn looks_like_token(part: &[u8]) -> bool {
-    let ends_run = |byte: &u8| !byte.is_ascii_alphanumeric() && !b"+/=_-".contains(byte);
-    part.split(ends_run).any(|run| run.len() >= SHORTEST_TOKEN)
+/// Whether a path parameter or a log's column of this name holds credentials.
+pub fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    SECRET_WORDS.iter().any(|word| name.contains(word))
+}
+
+fn shown(part: &[u8], is_secret: bool) -> String {
+    let part = masked(&String::from_utf8_lossy(part), is_secret);
+    excerpt(part.as_bytes(), MOST_CHARACTERS)
+}
+
+/// One part of a key: whole, or at most a quarter of it.
+pub fn masked(part: &str, is_secret: bool) -> String {
+    let looks_like_token = part.split(ends_run).any(|run| run.len() >= SHORTEST_TOKEN);
+    if part.parse::<Network>().is_ok() || !(is_secret || looks_like_token) {
+        return part.to_owned();
+    }
+    let length = part.chars().count();
+    let tail = (length / 8).min(4);
+    let head = tail.max(usize::from(length >= 4));
+    (part.chars().take(head))
+        .chain(['…'])
+        .chain(part.chars().skip(length - tail))
+        .collect()
+}
+
+/// An [`excerpt`] of text that may have a key anywhere in it.
+pub fn masked_excerpt(text: &[u8], most: usize) -> String {
+    let text = String::from_utf8_lossy(text);
+    let pieces = text.split_inclusive(ends_run).take(most + 1).map(|piece| {
+        let run = piece.trim_end_matches(ends_run);
+        masked(run, false) + &piece[run.len()..]
+    });
+    excerpt(String::from_iter(pieces).as_bytes(), most)
+}
+
+fn ends_run(c: char) -> bool {
+    !c.is_ascii_alphanumeric() && !"+/=_-".contains(c)
 }
 
 #[cfg(test)]
@@ -71,6 +106,16 @@ mod tests {
             let shown = ShownKey::new(&[part], is_secret);
             assert_eq!(shown.key, [expected]);
             assert_eq!(shown.whole, part == expected);
+        }
+    }
+
+    #[test]
+    fn a_path_parameter_is_secret_if_its_name_says_so() {
+        for (name, is_secret) in [("token", true), ("apiKey", true), ("tenant", false)] {
+            let rule = format!("match.path = '/{{{name}}}'\nkey = 'path:{name}'");
+            let policy = format!("[[rule]]\nname = 'a'\nlimit = '1/s'\n{rule}");
+            let policy: spillgate::policy::Policy = policy.parse().unwrap();
+            assert_eq!(has_secret_key(&policy.rules()[0]), is_secret);
         }
     }
 

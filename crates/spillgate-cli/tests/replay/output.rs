@@ -104,29 +104,41 @@ fn a_browser_shows_the_page_and_a_logs_markup_as_text() {
 }
 
 #[test]
-fn reports_shorten_a_key_that_may_be_a_credential() {
-    let secret = "made-up-0123456789-secret";
-    let desk = Desk::with_log(
-        format!(
-            "{}\n",
-            json!({"time": NOON, "ip": "192.0.2.1", "x-api-key": secret})
-        )
-        .repeat(2),
-    )
-    .and(
-        "policy",
-        "[[rule]]\nname = 'api'\nkey = 'header:x-api-key'\nlimit = '1/min'\n",
-    );
-    let reports = ["--html page.html", "--json"]
-        .map(|flags| desk.text(&format!("log --config policy {flags}")).0);
-    for report in reports
-        .into_iter()
-        .chain([fs::read_to_string(desk.path("page.html")).unwrap()])
-    {
-        assert!(
-            report.contains("made…cret") && !report.contains(secret),
-            "{report}"
-        );
+fn reports_mask_keys_as_the_dashboard_does() {
+    let long = "made-up-0123456789abcdef01234567";
+    let header = "key = 'header:x-api-key'";
+    let token = "match.path = '/hook/{token}'\nkey = 'path:token'";
+    let tenant = "match.path = '/hook/{tenant}'\nkey = ['ip', 'path:tenant']";
+    for (rule, flags, key, shown) in [
+        (header, "--config policy", long, "made…4567"),
+        (header, "--config policy", "hunter2", "h…"),
+        (token, "--config policy", long, "made…4567"),
+        (token, "--config policy", "hunter2", "h…"),
+        (tenant, "--config policy", long, "192.0.2.1,made…4567"),
+        (tenant, "--config policy", "acme", "192.0.2.1,acme"),
+        ("", "--limit 1/min --key x-api-key", long, "made…4567"),
+        ("", "--limit 1/min --key x-api-key", "hunter2", "h…"),
+        ("", "--limit 1/min --key user", long, "made…4567"),
+        ("", "--limit 1/min --key user", "alice", "alice"),
+    ] {
+        let path = format!("/hook/{key}");
+        let line =
+            json!({"time": NOON, "ip": "192.0.2.1", "x-api-key": key, "user": key, "path": path});
+        let unreadable = json!({"time": long});
+        let policy = format!("[[rule]]\nname = 'api'\nlimit = '1/min'\n{rule}");
+        let desk = Desk::with_log(format!("{line}\n{line}\n{unreadable}\n")).and("policy", &policy);
+        let printed = ["--html page.html", "--json"].map(|output| {
+            let (out, warnings) = desk.text(&format!("log {flags} {output}"));
+            out + &warnings
+        });
+        let page = fs::read_to_string(desk.path("page.html")).unwrap();
+        for report in printed.into_iter().chain([page]) {
+            assert!(report.contains(shown), "no {shown} in {report}");
+            assert!(
+                !report.contains(long) && !report.contains("hunter2"),
+                "{report}"
+            );
+        }
     }
 }
 

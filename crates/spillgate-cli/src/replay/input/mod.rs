@@ -22,7 +22,8 @@ use self::json::JsonLines;
 use self::values::Cause;
 use super::threads::{self, lock};
 use super::traffic::{Batch, Catalogue, Gaps, Matcher, Run, Timeline, Traffic};
-use super::words::{excerpt, plural};
+use super::words::plural;
+use crate::monitor::shown_key::{masked_excerpt, names_a_secret};
 
 const UNREADABLE_SHOWN: usize = 5;
 /// How far down a CSV header may be, under titles and comments.
@@ -145,7 +146,10 @@ impl<'a> Reader<'a> {
             );
         }
         let catalogue = std::mem::take(&mut *lock(&self.catalogue));
+        // A column called just `key` is the usual one, and says nothing about its values.
+        let column = (self.wanted.key.as_deref()).filter(|it| !it.eq_ignore_ascii_case("key"));
         Ok(Traffic {
+            has_secret_keys: column.is_some_and(names_a_secret),
             timeline,
             kinds: catalogue.into_kinds(),
             files: self.files,
@@ -289,7 +293,7 @@ impl<'a> Worker<'a> {
                             file: String::new(),
                             line: parsed.lines.into(),
                             cause: cause.into_owned(),
-                            text: excerpt(line.trim_ascii(), 60),
+                            text: masked_excerpt(line.trim_ascii(), 60),
                         });
                     }
                 }

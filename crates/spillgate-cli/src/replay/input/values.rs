@@ -7,7 +7,7 @@ use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 use spillgate::Limit;
 
-use crate::replay::words::excerpt;
+use crate::monitor::shown_key::masked_excerpt;
 
 /// Why a line cannot be read.
 pub type Cause = Cow<'static, str>;
@@ -33,7 +33,7 @@ pub fn time(text: &[u8]) -> Result<u64, Cause> {
     };
     micros
         .and_then(|micros| in_range(micros).ok_or("is not between 1970 and 2200"))
-        .map_err(|cause| format!("the time \"{}\" {cause}", excerpt(text, 40)).into())
+        .map_err(|cause| format!("the time \"{}\" {cause}", masked_excerpt(text, 40)).into())
 }
 
 const USAGE: &str =
@@ -143,7 +143,7 @@ pub fn cost(text: &[u8]) -> Result<u64, Cause> {
     let cost = Decimal::parse(text).and_then(whole);
     cost.filter(|&cost| cost <= Limit::MAX_COUNT)
         .ok_or_else(|| {
-            let text = excerpt(text, 40);
+            let text = masked_excerpt(text, 40);
             format!("the cost \"{text}\" is not a whole number up to 10^12, without separators")
                 .into()
         })

@@ -10,6 +10,7 @@ use spillgate::Limit;
 
 use super::log::{Log, count_clients};
 use super::table::{Cell, Table};
+use crate::monitor::shown_key::{has_secret_key, masked};
 use crate::replay::gauges::SECOND;
 use crate::replay::study::{Row, Study, first_by};
 use crate::replay::tally::Tally;
@@ -322,26 +323,11 @@ fn hardest_hit(study: &Study<'_>, rows: &[Row<'_>]) -> Vec<Hit> {
     hardest.into_iter().map(hit).collect()
 }
 
-/// Reports get passed around, so a key that may be a credential shows only its two ends.
+/// Reports get passed around, so keys are masked as on the dashboard.
 pub fn shown_key(study: &Study<'_>, rule: usize, client: u32) -> String {
-    const SHORTEST_SECRET: usize = 16;
-    let needs = study.plan.matching().rules()[rule].needs();
-    let may_be_secret = needs.query
-        || needs
-            .headers
-            .iter()
-            .any(|name| name != "user-agent" && name != "referer");
-    let key = study.traffic.kinds.key_in_words(rule, client);
-    let chars: Vec<_> = key.chars().collect();
-    if !may_be_secret
-        || chars.len() < SHORTEST_SECRET
-        || key.parse::<spillgate::policy::Network>().is_ok()
-    {
-        return key;
-    }
-    chars[..4]
-        .iter()
-        .chain(&['…'])
-        .chain(&chars[chars.len() - 4..])
-        .collect()
+    let traffic = study.traffic;
+    let is_secret = traffic.has_secret_keys || has_secret_key(&study.plan.matching().rules()[rule]);
+    let is_secret = is_secret && traffic.kinds.is_sent_by_client(rule, client);
+    let parts = traffic.kinds.key_parts(rule, client);
+    Vec::from_iter(parts.map(|part| masked(&part, is_secret))).join(",")
 }

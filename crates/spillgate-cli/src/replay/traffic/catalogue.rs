@@ -3,7 +3,7 @@
 use spillgate::policy::Policy;
 
 use super::interner::{Interner, Texts};
-use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, Standing};
+use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, NO_KEY, Standing};
 
 /// Joins the parts of a key. It is escaped within them.
 pub const PART_SEPARATOR: char = '\x1f';
@@ -133,9 +133,18 @@ impl Kinds {
 
     /// The key as people write it, with commas between its parts.
     pub fn key_in_words(&self, rule: usize, client: u32) -> String {
-        self.bare_key(rule, client)
-            .replace(PART_SEPARATOR, ",")
-            .replace(KEPT_SPACE, " ")
+        Vec::from_iter(self.key_parts(rule, client)).join(",")
+    }
+
+    pub fn key_parts(&self, rule: usize, client: u32) -> impl Iterator<Item = String> {
+        let parts = self.bare_key(rule, client).split(PART_SEPARATOR);
+        parts.map(|part| part.replace(KEPT_SPACE, " "))
+    }
+
+    /// False for what stands in for a key.
+    pub fn is_sent_by_client(&self, rule: usize, client: u32) -> bool {
+        let key = self.key(rule, client);
+        !key.starts_with(BY_ADDRESS) && key != "global" && key.as_bytes() != NO_KEY
     }
 
     #[inline]

@@ -25,7 +25,7 @@ pub const BY_ADDRESS: &str = "\0\x1f";
 /// Stands for a space in credentials, which would be taken for the end of their scheme once more.
 pub const KEPT_SPACE: char = '\x1e';
 /// The one client of a log that names none.
-const NO_KEY: &[u8] = b"(no key)";
+pub const NO_KEY: &[u8] = b"(no key)";
 
 /// The address shown to the policy for a client that has a name instead. Nobody really has it.
 const STAND_IN: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 254);

@@ -23,6 +23,8 @@ pub struct Traffic {
     pub files: Vec<String>,
     pub unreadable: Unreadable,
     pub gaps: Gaps,
+    /// `--key` names a column of credentials.
+    pub has_secret_keys: bool,
 }
 
 /// The requests of one block, gathered so that the catalogue is locked once for them all.
