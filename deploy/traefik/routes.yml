@@ -2,7 +2,7 @@ http:
   routers:
     application:
       rule: PathPrefix(`/`)
-      middlewares: [add-token, spillgate, remove-token]
+      middlewares: [add-token, before-spillgate, spillgate, after-spillgate, remove-token]
       service: application
 
   middlewares:
@@ -12,8 +12,17 @@ http:
         # A client must not describe its own request.
         trustForwardHeader: false
         maxResponseBodySize: 65536
-        # Traefik hands these to the application; it cannot add them to the response.
-        authResponseHeaders: [RateLimit, RateLimit-Policy]
+        authResponseHeaders:
+          [RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset]
+
+    # Shows Spillgate the Upgrade header, which forwardAuth drops.
+    before-spillgate:
+      plugin:
+        spillgate: { afterAuth: false }
+    # Gives the client the headers above, which forwardAuth hands only to the application.
+    after-spillgate:
+      plugin:
+        spillgate: { afterAuth: true }
 
     # forwardAuth cannot add a header of its own, so these two lend it Spillgate's token.
     add-token:

@@ -9,6 +9,12 @@ global:
   checkNewVersion: false
   sendAnonymousUsage: false
 
+# Loaded from plugins-local/ in the working directory.
+experimental:
+  localPlugins:
+    spillgate:
+      moduleName: spillgate
+
 entryPoints:
   web:
     address: 127.0.0.1:8000

@@ -4,8 +4,10 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use http::StatusCode;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -21,6 +23,7 @@ pub struct Socket {
     plain_http: bool,
     lingering: bool,
     flush_finds_departure: bool,
+    close_resets: bool,
     _slot: Slot,
 }
 
@@ -39,6 +42,7 @@ impl Socket {
             plain_http,
             lingering: false,
             flush_finds_departure: false,
+            close_resets: false,
             _slot: slot,
         })
     }
@@ -51,6 +55,14 @@ impl Socket {
     /// a client that merely closed its side. But hyper flushes whenever the handler is pending.
     pub fn find_departure_on_flush(&mut self) {
         self.flush_finds_departure = true;
+    }
+
+    /// The kernel does the resetting, so it happens even if this process is killed.
+    #[inline]
+    fn arm_reset(&mut self) {
+        if self.watch.ends_by_closing() && !std::mem::replace(&mut self.close_resets, true) {
+            let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        }
     }
 
     fn has_left(&self, cx: &mut Context<'_>) -> io::Result<bool> {
@@ -76,6 +88,7 @@ impl Socket {
         if self.watch.is_expired() {
             return Poll::Ready(Err(self.give_up()));
         }
+        self.arm_reset();
         self.watch.register(cx.waker(), &mut self.registered);
         operation(Pin::new(&mut self.stream), cx)
     }
@@ -150,6 +163,9 @@ impl AsyncWrite for Socket {
     /// a 413. So what the client still sends is discarded, for a short while, until it closes too.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.lingering {
+            if self.close_resets {
+                SockRef::from(&self.stream).set_linger(None)?;
+            }
             ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
             self.lingering = self.watch.start_lingering();
         }

@@ -58,6 +58,7 @@ struct State {
     sweeps_blocked: AtomicU32,
     multiplexed: AtomicBool,
     tunnel: AtomicBool,
+    ends_by_closing: AtomicBool,
     holding: AtomicBool,
     has_unread: AtomicBool,
     expired: AtomicBool,
@@ -105,6 +106,12 @@ impl Watch {
     /// Says that the connection has been upgraded, so the client may close its side and read on.
     pub fn set_tunnel(&self) {
         self.0.tunnel.store(true, Relaxed);
+    }
+
+    /// Says that the response has no end but that of the connection, as in HTTP/1.0. If it is cut
+    /// short, the connection is then reset, so that a part does not pass for the whole.
+    pub fn set_ends_by_closing(&self) {
+        self.0.ends_by_closing.store(true, Relaxed);
     }
 
     /// While the guard lives, the client's departure is noticed even behind input that is unread.
@@ -164,6 +171,10 @@ impl Watch {
 
     pub(super) fn is_tunnel(&self) -> bool {
         self.0.tunnel.load(Relaxed)
+    }
+
+    pub(super) fn ends_by_closing(&self) -> bool {
+        self.0.ends_by_closing.load(Relaxed)
     }
 
     pub(super) fn is_holding(&self) -> bool {

@@ -48,6 +48,10 @@ impl Relayed {
         }
     }
 
+    pub fn length(&self) -> Option<u64> {
+        self.body.size_hint().exact()
+    }
+
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let next = |cx: &mut Context<'_>| Pin::new(&mut self.body).poll_frame(cx);
         Poll::Ready(match ready!(self.lease.poll(cx, self.silence, next)) {

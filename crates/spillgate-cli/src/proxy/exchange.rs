@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 use spillgate::http::{RateLimitHeaders, Rejection, TabBody};
@@ -29,6 +29,7 @@ pub async fn answer(
 ) -> Result<Response<TabBody<Download>>, Infallible> {
     let (mut head, body) = request.into_parts();
     let body = Source::new(body);
+    let has_chunks = head.version != Version::HTTP_10;
     let is_head = head.method == Method::HEAD;
     let ours = |mut response: Response<Bytes>, in_progress| {
         // hyper leaves this to us in HTTP/2.
@@ -69,6 +70,9 @@ pub async fn answer(
     let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {
         Ok(Relay::Body(response)) => {
+            if !has_chunks && response.body().length().is_none() {
+                client.watch.set_ends_by_closing();
+            }
             response.map(|body| Download::new(Content::Relayed(body), in_progress))
         }
         Ok(Relay::Tunnel(response, copying)) => {

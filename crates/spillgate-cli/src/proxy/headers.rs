@@ -39,6 +39,8 @@ impl Peer {
 enum Role {
     EndToEnd,
     HopByHop,
+    /// Hop-by-hop too, but rules may match on it, so it stays until the policy has seen it.
+    Upgrade,
     /// Says who the client is, or how it reached us: believed only from a trusted proxy.
     Claim,
     /// A claim that even trusted proxies let through from their clients unchecked.
@@ -48,9 +50,10 @@ enum Role {
 fn role(name: &str) -> Role {
     match name {
         "connection" | "keep-alive" | "proxy-connection" | "proxy-authenticate"
-        | "proxy-authorization" | "te" | "transfer-encoding" | "upgrade" | "http2-settings"
+        | "proxy-authorization" | "te" | "transfer-encoding" | "http2-settings"
         // hyper answers it, once the request is admitted.
         | "expect" => Role::HopByHop,
+        "upgrade" => Role::Upgrade,
         // CGI makes the variable HTTP_PROXY of `Proxy`.
         "forwarded" | "proxy" => Role::Unchecked,
         "x-real-ip" | "client-ip" | "x-client-ip" | "true-client-ip" | "x-cluster-client-ip"
@@ -69,6 +72,7 @@ fn role(name: &str) -> Role {
 #[derive(Clone, Copy, Default)]
 pub struct Survey {
     has_hop_by_hop: bool,
+    has_upgrade: bool,
     has_claims: bool,
     is_websocket: bool,
 }
@@ -80,6 +84,7 @@ impl Survey {
             match role(name.as_str()) {
                 Role::EndToEnd => {}
                 Role::HopByHop => survey.has_hop_by_hop = true,
+                Role::Upgrade => survey.has_upgrade = true,
                 Role::Claim | Role::Unchecked => survey.has_claims = true,
             }
         }
@@ -113,15 +118,22 @@ impl Survey {
             headers.remove(name);
         }
         remove_where(headers, |role| role == Role::HopByHop);
+        is_decoded
+    }
+
+    /// Leaves a WebSocket's upgrade, and no other.
+    fn settle_upgrade(self, headers: &mut HeaderMap) {
         if self.is_websocket {
             headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
             headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        } else if self.has_upgrade {
+            headers.remove(UPGRADE);
         }
-        is_decoded
     }
 }
 
-/// Leaves the request with one `Host`, a path for its target, and no header about the connection.
+/// Leaves the request with one `Host`, a path for its target, and no header about the connection
+/// but `Upgrade`.
 pub fn normalize_request(head: &mut request::Parts, has_body: bool) -> Result<Survey, Problem> {
     if head.method == Method::CONNECT {
         let detail = "CONNECT is not supported.";
@@ -183,13 +195,15 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-/// Says who the client is. `vouched_for` is the client's address if the peer is a trusted proxy.
+/// Readies an admitted request for the upstream, and says who the client is. `vouched_for` is the
+/// client's address if the peer is a trusted proxy.
 pub fn add_forwarding(
     headers: &mut HeaderMap,
     survey: Survey,
     peer: &Peer,
     vouched_for: Option<IpAddr>,
 ) {
+    survey.settle_upgrade(headers);
     if survey.has_claims {
         remove_where(headers, |role| {
             role == Role::Unchecked || role == Role::Claim && vouched_for.is_none()
@@ -223,6 +237,7 @@ pub fn normalize_response(head: &mut response::Parts) -> Result<Survey, Failure>
     let mut survey = Survey::of(&head.headers);
     let may_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
     if survey.strip_hop_by_hop(&mut head.headers, may_upgrade) {
+        survey.settle_upgrade(&mut head.headers);
         Ok(survey)
     } else {
         Err(Failure::Unfit("used a transfer coding other than chunked"))

@@ -1,4 +1,5 @@
-//! The service being protected: it answers 200 with the request it got.
+//! The service being protected: it answers 200 with the request it got. A request with the header
+//! `Own-Remaining` is told of a limit of the service's own.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -49,7 +50,13 @@ fn echo(mut stream: &TcpStream, requests: &AtomicUsize) -> io::Result<()> {
         .read_to_string(&mut request)?;
     requests.fetch_add(1, Ordering::SeqCst);
     let length = request.len();
-    let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
+    let own_limit = (request.to_lowercase().lines())
+        .find_map(|line| Some(line.strip_prefix("own-remaining:")?.to_owned()))
+        .map(|left| format!("X-RateLimit-Limit: 5000\r\nX-RateLimit-Remaining:{left}\r\n"))
+        .unwrap_or_default();
+    let head = format!(
+        "HTTP/1.1 200 OK\r\n{own_limit}Content-Length: {length}\r\nConnection: close\r\n\r\n"
+    );
     let body = if request.starts_with("HEAD ") {
         ""
     } else {

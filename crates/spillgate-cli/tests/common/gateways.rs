@@ -52,7 +52,12 @@ impl Gateway {
             shipped("traefik/traefik.yml"),
             shipped("traefik/routes.yml"),
         );
-        let files = [("traefik.yml", &*main), ("routes.yml", &*routes)];
+        let plugin = ["spillgate.go", ".traefik.yml"].map(|name| {
+            let path = format!("plugins-local/src/spillgate/{name}");
+            (shipped(&format!("traefik/{path}")), path)
+        });
+        let mut files = vec![("traefik.yml", &*main), ("routes.yml", &*routes)];
+        files.extend(plugin.iter().map(|(text, path)| (&**path, &**text)));
         let gateway = Self::start(command, &files, ports);
         // It listens before it has read its routes.
         let probe = Request::get("/").header("Host", "probe");
@@ -82,7 +87,9 @@ impl Gateway {
         let (address, _reserved) = reserve_port();
         let ports = [ports, &[(PUBLIC_PORT, address)]].concat();
         for (name, text) in files {
-            fs::write(directory.path().join(name), with_ports(text, &ports)).unwrap();
+            let path = directory.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, with_ports(text, &ports)).unwrap();
         }
         let mut process = Process::spawn(command.current_dir(&directory));
         process.await_port(address);

@@ -1,5 +1,6 @@
 //! An upstream that is down, slow or wrong.
 
+use std::io::{ErrorKind, Read};
 use std::thread;
 use std::time::Duration;
 
@@ -94,6 +95,33 @@ fn a_response_that_breaks_off_or_stalls_never_looks_complete() {
         assert_eq!(client.read_chunk().unwrap(), b"part");
         let _still_open = (!breaks_off).then_some(service);
         assert_eq!(read_rest(&mut client), "");
+    }
+}
+
+#[test]
+fn an_http_1_0_client_is_reset_unless_its_response_is_whole() {
+    let (proxy, upstream) = set_up(&[]);
+    for ending in ["whole", "the upstream dies", "the proxy is killed"] {
+        let mut client = proxy.connect();
+        client.write("GET / HTTP/1.0\r\n\r\n");
+        let mut service = upstream.accept();
+        Seen::read(&mut service);
+        service.write("HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n");
+        service.write("4\r\npart\r\n");
+        assert_eq!(client.read_head().status, 200);
+        assert_eq!(read_bytes(&mut client, 4), b"part");
+        match ending {
+            "whole" => service.write("4\r\nrest\r\n0\r\n\r\n"),
+            "the upstream dies" => drop(service),
+            _ => proxy.server.process.signal("KILL"),
+        }
+        let rest = client.stream.read_to_end(&mut Vec::new());
+        let right = if ending == "whole" {
+            Ok(4)
+        } else {
+            Err(ErrorKind::ConnectionReset)
+        };
+        assert_eq!(rest.map_err(|error| error.kind()), right, "{ending}");
     }
 }
 

@@ -1,4 +1,5 @@
-//! One table of requests through the tower layer, the proxy and `/v1/auth`.
+//! One table of requests through the tower layer, the proxy, `/v1/auth` and the shipped gateway
+//! files, under every style of headers.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -47,6 +48,8 @@ const TABLE: &[Row] = &[
     ("2001:db8::1", "POST", SITE, "/login", &[], 200),
     ("2001:db8::2", "POST", SITE, "/login", &[], 200),
     ("2001:db8::3", "POST", SITE, "/login", &[], 429),
+    ("64:ff9b::203.0.113.1", "POST", SITE, "/login", &[], 429),
+    ("64:ff9b::203.0.113.3", "POST", SITE, "/login", &[], 200),
     // By header, else by address, beside a shadow rule.
     (A, "GET", SITE, "/api/a", &[("X-Api-Key", "k1")], 200),
     (B, "GET", SITE, "/api/b", &[("x-api-key", "k1")], 200),
@@ -66,12 +69,34 @@ const TABLE: &[Row] = &[
     (A, "GET", "admin.test", "/", &[], 400),
     (A, "GET", "admin.test", "/", &[("Cookie", "x=1; session=s")], 200),
     (B, "GET", "ADMIN.test.:8443", "/", &[("Cookie", "session=s")], 429),
+    // By the protocol that is asked for, however it is spelled or hidden.
+    (A, "GET", SITE, "/ws", &[("Connection", "upgrade"), ("Upgrade", "websocket")], 200),
+    (A, "GET", SITE, "/ws", &[("Connection", "upgrade"), ("Upgrade", "WebSocket")], 429),
+    (A, "GET", SITE, "/ws", &[("Connection", "upgrade"), ("Upgrade", "h2c")], 200),
+    (A, "GET", SITE, "/ws", &[("Upgrade", "websocket")], 429),
+    (A, "GET", SITE, "/ws", &[("Connection", "upgrade, spillgate-upgrade"), ("Upgrade", "websocket"), ("Spillgate-Upgrade", "no")], 429),
+    (A, "GET", SITE, "/ws", &[], 200),
+    // By the client's Host, not the gateway's.
+    (A, "GET", SITE, "/site", &[], 200),
+    (A, "GET", "other.test", "/site", &[], 200),
+    (B, "GET", SITE, "/site", &[], 429),
+    // Beside a limit of the service's own. Ours has 129 left, then 128 and so on.
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "4999")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "99")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "127")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "125")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "119")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "130")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "1000")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "0")], 200),
+    (A, "GET", SITE, "/roomy", &[("Own-Remaining", "many")], 200),
+    (A, "GET", SITE, "/", &[("Own-Remaining", "7")], 200),
 ];
 
 #[derive(Clone)]
 struct Hello;
 
-impl<R> tower_service::Service<R> for Hello {
+impl<B> tower_service::Service<http::Request<B>> for Hello {
     type Response = http::Response<String>;
     type Error = Infallible;
     type Future = Ready<Result<Self::Response, Infallible>>;
@@ -80,14 +105,20 @@ impl<R> tower_service::Service<R> for Hello {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, _: R) -> Self::Future {
-        ready(Ok(http::Response::new("hello".into())))
+    /// With the same headers as `Application`.
+    fn call(&mut self, request: http::Request<B>) -> Self::Future {
+        let mut response = http::Response::builder();
+        if let Some(left) = request.headers().get("own-remaining") {
+            response =
+                (response.header("x-ratelimit-limit", 5000)).header("x-ratelimit-remaining", left);
+        }
+        ready(Ok(response.body("hello".into()).unwrap()))
     }
 }
 
 /// Serves one connection through the layer.
-fn start_layer() -> SocketAddr {
-    let layer = RateLimitLayer::from(Gate::new(POLICY.parse().unwrap(), Store::memory()));
+fn start_layer(policy: &str) -> SocketAddr {
+    let layer = RateLimitLayer::from(Gate::new(policy.parse().unwrap(), Store::memory()));
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {
@@ -114,9 +145,17 @@ fn answer(reply: &Reply) -> String {
         Some(("w" | "t", seconds)) => hours(seconds),
         _ => part.to_owned(),
     });
-    let problem = (reply.status != 200).then(|| (reply.header("content-type"), &reply.body));
+    let problem = (reply.status != 200).then(|| (reply.header("content-type"), reply.body.trim()));
+    let legacy = reply.headers.iter().filter_map(|(name, value)| {
+        Some(match name.strip_prefix("x-ratelimit-")? {
+            "reset" => format!("reset {}", hours(value)),
+            name => format!("{name} {value}"),
+        })
+    });
+    let mut legacy = Vec::from_iter(legacy);
+    legacy.sort();
     format!(
-        "{} {:?} {:?} {:?} {problem:?}",
+        "{} {:?} {:?} {:?} {legacy:?} {problem:?}",
         reply.status,
         state.collect::<Vec<_>>(),
         reply.header("ratelimit-policy"),
@@ -124,32 +163,175 @@ fn answer(reply: &Reply) -> String {
     )
 }
 
-#[test]
-fn all_three_ways_in_give_the_same_answers() {
-    let application = Application::start();
-    let proxy = Proxy::start(POLICY, &format!("http://{}", application.address), &[]);
-    let auth = Server::with_policy(POLICY, &[]);
-    let mut layer = Client::connect(start_layer());
+fn with_headers(request: Request, headers: Headers) -> Request {
+    (headers.iter()).fold(request, |it, (name, value)| it.header(name, value))
+}
 
-    for row @ (client, method, host, target, headers, status) in TABLE {
-        let complete = |request: Request| {
-            (headers.iter())
-                .fold(request, |it, (name, value)| it.header(name, value))
-                .header("X-Forwarded-For", client)
-        };
-        let direct = complete(Request::new(method, target).header("Host", host));
-        let described = complete(Request::get("/v1/auth"))
-            .header("X-Forwarded-Method", method)
-            .header("X-Forwarded-Host", host)
-            .header("X-Forwarded-Uri", target);
+/// The request as its client sends it.
+fn sent((_, method, host, target, headers, _): &Row) -> Request {
+    with_headers(Request::new(method, target).header("Host", host), headers)
+}
 
-        let by_layer = layer.send(&direct);
-        assert_eq!(by_layer.status, *status, "{row:?}");
-        assert_eq!(by_layer.header("retry-after").is_some(), *status == 429);
-        let expected = answer(&by_layer);
-        assert_eq!(answer(&proxy.connect().send(&direct)), expected, "{row:?}");
-        assert_eq!(answer(&auth.send(&described)), expected, "{row:?}");
+/// Under each style, starts a way in from a policy and the application's address, and holds its
+/// replies to the layer's. It gives `None` for a row that it cannot send.
+fn answers_as_the_layer<F: Fn(&Row) -> Option<Reply>>(start: impl Fn(&str, SocketAddr) -> F) {
+    for style in ["standard", "legacy", "both", "none"] {
+        let policy = format!("headers = '{style}'\n{POLICY}");
+        let application = Application::start();
+        let send = start(&policy, application.address);
+        let mut layer = Client::connect(start_layer(&policy));
+        for row @ (client, .., status) in TABLE {
+            let reached = application.requests();
+            let Some(reply) = send(row) else { continue };
+            let by_layer = layer.send(&sent(row).header("X-Forwarded-For", client));
+            assert_eq!(by_layer.status, *status, "{row:?}");
+            assert_eq!(by_layer.header("retry-after").is_some(), *status == 429);
+            assert_eq!(answer(&reply), answer(&by_layer), "{style}: {row:?}");
+            // `/v1/auth` admits with an empty answer, and passes nothing on.
+            let is_served = reply.header("content-length").is_some_and(|it| it != "0");
+            assert_eq!(
+                application.requests() > reached,
+                *status == 200 && is_served
+            );
+            assert!(!reply.body.contains("h2c"), "the upgrade was passed on");
+        }
     }
-    let admitted = TABLE.iter().filter(|row| row.5 == 200).count();
-    assert_eq!(application.requests(), admitted);
+}
+
+#[test]
+fn the_proxy_answers_as_the_layer() {
+    answers_as_the_layer(|policy, application| {
+        let proxy = Proxy::start(policy, &format!("http://{application}"), &[]);
+        move |row| Some((proxy.connect()).send(&sent(row).header("X-Forwarded-For", row.0)))
+    });
+}
+
+#[test]
+fn forward_auth_answers_as_the_layer() {
+    answers_as_the_layer(|policy, _| {
+        let auth = Server::with_policy(policy, &[]);
+        move |(client, method, host, target, headers, _)| {
+            let described = with_headers(Request::get("/v1/auth"), headers)
+                .header("X-Forwarded-For", client)
+                .header("X-Forwarded-Method", method)
+                .header("X-Forwarded-Host", host)
+                .header("X-Forwarded-Uri", target);
+            let needs_service = headers.iter().any(|(name, _)| *name == "Own-Remaining");
+            (!needs_service).then(|| auth.send(&described))
+        }
+    });
+}
+
+/// A gateway believes nobody's `X-Forwarded-For`, so each client needs an address on loopback.
+fn send_through(gateway: &Gateway, row: &Row) -> Option<Reply> {
+    let source = match row.0 {
+        A => "127.0.0.2",
+        B => "127.0.0.3",
+        _ => return None,
+    };
+    Some(Client::connect_from(source, gateway.address).send(&sent(row)))
+}
+
+fn gateway_answers_as_the_layer(start: fn(&[(u16, SocketAddr)]) -> Gateway) {
+    answers_as_the_layer(|policy, application| {
+        let auth = Server::with_policy(policy, &[]);
+        let running = (start(&[(8080, auth.address), (3000, application)]), auth);
+        move |row| {
+            let (gateway, _auth) = &running;
+            send_through(gateway, row)
+        }
+    });
+    // A WebSocket opens, and a stream is not held up, with our headers on both.
+    let (auth, upstream) = (
+        Server::start(&["--limit", "9/h", "--headers", "both"]),
+        Upstream::new(),
+    );
+    let gateway = start_in_front_of(start, &auth, &upstream);
+    let upgrade = Request::get("/")
+        .header("Connection", "upgrade")
+        .header("Upgrade", "websocket");
+    for (request, head, piece) in [
+        (
+            upgrade,
+            "101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket",
+            "hi\r\n",
+        ),
+        (
+            Request::get("/"),
+            "200 OK\r\nContent-Type: text/event-stream\r\nX-Accel-Buffering: no\r\nTransfer-Encoding: chunked",
+            "4\r\nhi\r\n\r\n",
+        ),
+    ] {
+        let mut client = Client::connect(gateway.address);
+        client.write(request.to_bytes());
+        let mut service = upstream.accept();
+        let is_upgrade = Seen::read(&mut service).header("upgrade") == "websocket";
+        service.write(format!("HTTP/1.1 {head}\r\n\r\n"));
+        let reply = client.read_head();
+        assert_eq!(
+            (reply.status == 101, head.starts_with("101")),
+            (is_upgrade, is_upgrade)
+        );
+        assert!(reply.header("ratelimit").is_some(), "{reply:?}");
+        assert_eq!(reply.header("x-ratelimit-limit"), Some("9"));
+        service.write(piece);
+        assert!((0..2).any(|_| client.read_line() == "hi"));
+    }
+}
+
+/// Starting Traefik sends a request through, which somebody must answer.
+fn start_in_front_of(
+    start: fn(&[(u16, SocketAddr)]) -> Gateway,
+    auth: &Server,
+    upstream: &Upstream,
+) -> Gateway {
+    let ports = [
+        (8080, auth.address),
+        (3000, upstream.0.local_addr().unwrap()),
+    ];
+    let starting = std::thread::spawn(move || start(&ports));
+    eventually("the gateway", || {
+        drop(upstream.0.accept());
+        starting.is_finished().then_some(())
+    });
+    starting.join().unwrap()
+}
+
+#[test]
+#[ignore = "needs nginx: run scripts/test"]
+fn nginx_answers_as_the_layer() {
+    gateway_answers_as_the_layer(|ports| {
+        Gateway::nginx(&shipped("nginx/forward-auth.conf"), ports)
+    });
+}
+
+#[test]
+#[ignore = "needs Caddy: run scripts/test"]
+fn caddy_answers_as_the_layer() {
+    gateway_answers_as_the_layer(|ports| Gateway::caddy(ports, ""));
+}
+
+#[test]
+#[ignore = "needs Traefik: run scripts/test"]
+fn traefik_answers_as_the_layer() {
+    gateway_answers_as_the_layer(|ports| Gateway::traefik(ports, ""));
+}
+
+#[test]
+#[ignore = "needs nginx: run scripts/test"]
+fn nginx_with_sticky_sessions_answers_as_the_layer() {
+    answers_as_the_layer(|policy, application| {
+        let proxy = Proxy::start(policy, &format!("http://{application}"), &[]);
+        let ports = [8001, 8002, 8003].map(|port| (port, proxy.address));
+        let running = (
+            Gateway::nginx(&shipped("nginx/sticky-sessions.conf"), &ports),
+            proxy,
+        );
+        move |row| {
+            let (gateway, _proxy) = &running;
+            // It passes on only the key that it hashed.
+            let has_two_keys = row.4.iter().filter(|it| it.0 == "X-Api-Key").count() > 1;
+            (!has_two_keys).then(|| send_through(gateway, row))?
+        }
+    });
 }

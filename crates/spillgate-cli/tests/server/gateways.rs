@@ -27,7 +27,7 @@ limit = "1/h"
 
 type Ports = [(u16, SocketAddr); 2];
 
-fn limits_like_the_others(start: fn(&Ports, &str) -> Gateway, adds_headers_when_allowed: bool) {
+fn limits_like_the_others(start: fn(&Ports, &str) -> Gateway) {
     for token in ["", "s3cret"] {
         let server = match token {
             "" => Server::with_policy(POLICY, &[]),
@@ -86,12 +86,8 @@ fn limits_like_the_others(start: fn(&Ports, &str) -> Gateway, adds_headers_when_
                 continue;
             };
             let limit = format!("\"{name}\";a={left};");
-            if *status == 200 && !adds_headers_when_allowed {
-                assert_mentions(&reply.body, &[&limit]);
-            } else {
-                assert_mentions(reply.header("ratelimit").unwrap(), &[&limit]);
-                assert_mentions(reply.header("ratelimit-policy").unwrap(), &[name]);
-            }
+            assert_mentions(reply.header("ratelimit").unwrap(), &[&limit]);
+            assert_mentions(reply.header("ratelimit-policy").unwrap(), &[name]);
             if *status == 429 {
                 assert_eq!(reply.json()["violated-policies"][0], *name);
             }
@@ -113,19 +109,19 @@ fn nginx() {
         let config = shipped("nginx/forward-auth.conf");
         Gateway::nginx(&config.replace(r#"Spillgate-Token """#, &with_token), ports)
     };
-    limits_like_the_others(start, true);
+    limits_like_the_others(start);
 }
 
 #[test]
 #[ignore = "needs Caddy: run scripts/test"]
 fn caddy() {
-    limits_like_the_others(|ports, token| Gateway::caddy(ports, token), true);
+    limits_like_the_others(|ports, token| Gateway::caddy(ports, token));
 }
 
 #[test]
 #[ignore = "needs Traefik: run scripts/test"]
 fn traefik() {
-    limits_like_the_others(|ports, token| Gateway::traefik(ports, token), false);
+    limits_like_the_others(|ports, token| Gateway::traefik(ports, token));
 }
 
 #[test]

@@ -62,6 +62,25 @@ fn hashing_admits_the_limit_where_round_robin_admits_three_times_as_much() {
 
 #[test]
 #[ignore = "needs nginx: run scripts/test"]
+fn an_ipv4_client_stays_on_its_node_through_nat64_and_6to4() {
+    let config = shipped("nginx/sticky-sessions.conf");
+    let cluster = Cluster::start(&config.replace("listen ", "set_real_ip_from 127.0.0.1; listen "));
+    for host in 1..=3 {
+        let mut client = Client::connect(cluster.nginx.address);
+        let addresses = (0..LIMIT).flat_map(|site| {
+            [
+                format!("192.0.2.{host}"),
+                format!("64:ff9b::192.0.2.{host}"),
+                format!("2002:c000:20{host}:{site}::1"),
+            ]
+        });
+        let replies = addresses.map(|it| client.send(&Request::get("/").header("X-Real-IP", &it)));
+        assert_eq!(replies.filter(|reply| reply.status == 200).count(), LIMIT);
+    }
+}
+
+#[test]
+#[ignore = "needs nginx: run scripts/test"]
 fn losing_a_node_gives_only_its_clients_one_fresh_quota() {
     let mut cluster = Cluster::start(&shipped("nginx/sticky-sessions.conf"));
     let keys = [0, 1, 2].map(|node| cluster.exhausted_key_on(node));

@@ -1,0 +1,5 @@
+displayName: Spillgate
+type: middleware
+import: spillgate
+summary: Does for Spillgate what forwardAuth leaves out.
+testData: {}
