@@ -145,6 +145,9 @@ pub(crate) enum Role {
     Marker,
 }
 
+/// What a ban or a pause charges its marker. Its probe holds one unit less, and so finds it in debt.
+pub(crate) const BLOCK_UNITS: u64 = 2;
+
 #[cfg(not(feature = "calendar"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Calendar {}

@@ -7,10 +7,14 @@
 mod entries;
 mod ledger;
 mod meter;
+#[cfg(feature = "_shared")]
+mod recall;
 
 pub(crate) use entries::{Entries, One};
 pub(crate) use ledger::Ledger;
 pub(crate) use meter::{Held, Meter};
+#[cfg(feature = "_shared")]
+pub(crate) use recall::Seen;
 
 use crate::decision::{DecisionList, NEVER};
 use crate::rate::DAY;
@@ -108,8 +112,11 @@ pub(crate) enum Op {
     /// Refund a charge and make it anew, in one step: a concurrency slot lives on.
     Renew(Receipt),
     /// Charge what a node admitted while its store was away; see [`Machine::backdate`].
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "_shared"), allow(dead_code))]
     Backdate(Receipt),
+    /// Take in a shared store's answer. Only a node's own copy of the usage gets this.
+    #[cfg(feature = "_shared")]
+    Recall(Seen),
     /// See [`Machine::pause`].
     Pause {
         delay: u64,
@@ -167,6 +174,14 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
                 _ => Effect::Written,
             };
             0
+        }
+        #[cfg(feature = "_shared")]
+        Op::Recall(seen) => {
+            seen.apply_to(state, ask, now);
+            return match state.used(limit, at) {
+                0 => (decision, Effect::Emptied),
+                _ => (decision, Effect::Written),
+            };
         }
         Op::Renew(receipt) => {
             state.refund(limit, at, ask.cost, receipt, false);

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::algorithm::Op;
 use crate::decision::{DecisionList, NEVER};
-use crate::limit::Role;
+use crate::limit::{BLOCK_UNITS, Role};
 use crate::rate::{DAY, micros};
 use crate::{AsyncLimiter, Decision, Error, Key, Limit, Rate, Request};
 
@@ -39,9 +39,9 @@ impl Block {
             role: Role::Marker,
             ..Limit::sliding_counter(Rate { count, ..length })
         };
-        let imposer = limiter.sibling(what, holding(2));
+        let imposer = limiter.sibling(what, holding(BLOCK_UNITS));
         Self {
-            probe: imposer.with_limit(holding(1)),
+            probe: imposer.with_limit(holding(BLOCK_UNITS - 1)),
             imposer,
         }
     }
@@ -184,7 +184,7 @@ impl<'a> Request<'a, AsyncLimiter> {
         if confirmed.is_allowed() || !is_fair {
             return Ok(0);
         }
-        let impose = Request::new(&ban.imposer, self.key).cost(2);
+        let impose = Request::new(&ban.imposer, self.key).cost(BLOCK_UNITS);
         let left = impose.apply_alone(Op::Check).await?.reset_after;
         // The next request must reach the store, so that the ban is what this node remembers.
         self.forget_rejection();

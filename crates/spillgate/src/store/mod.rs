@@ -46,7 +46,7 @@ impl Store {
         true
     }
 
-    /// What this process keeps: every key or, beside a shared store, those of an outage.
+    /// What this process keeps: every key or, beside a shared store, the usage that it last saw.
     pub fn memory_stats(&self) -> crate::MemoryStats {
         self.local.stats()
     }
@@ -95,12 +95,24 @@ impl Store {
         StoreBuilder::default()
     }
 
-    /// Gives back what this process holds in [leases](AsyncLimiter::leased), and waits until the
-    /// store has it or has failed. Call it before exiting. Any later check asks the store.
+    /// Gives back what this process holds in [leases](AsyncLimiter::leased), charges what it still
+    /// owes from an outage, and waits until the store has both or has failed. Call it before
+    /// exiting. Any later check asks the store.
     pub async fn release_leases(&self) {
         if let Some(shared) = &self.shared {
             shared.release_leases().await;
+            shared.repay_now().await;
         }
+    }
+
+    /// Runs `work`, in which no decision waits for a shared store past `deadline`. One that would
+    /// is made from the usage that this node last saw, and is [degraded](crate::Decision::is_degraded).
+    /// Its charge still reaches the store, and other callers go on getting exact answers.
+    pub fn with_deadline<F: Future>(
+        deadline: std::time::Instant,
+        work: F,
+    ) -> impl Future<Output = F::Output> {
+        shared::deadline::scope(deadline, work)
     }
 
     /// How a shared store is doing; `None` for the memory store.

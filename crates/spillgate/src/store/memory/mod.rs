@@ -289,6 +289,13 @@ impl MemoryStore {
         self.0.room.account(before, after);
     }
 
+    /// One operation on one key, as of a moment that may have passed.
+    pub(crate) fn apply_at(&self, op: Op, item: &Item, now: u64) {
+        let shard = self.shard(item.digest).lock();
+        let place = shard.place_of(item.digest);
+        let _ = self.apply_locked(shard, place, op, item, now);
+    }
+
     /// The same usage, held to another limit of the same algorithm and period.
     pub(crate) fn terms_under(&self, terms: Terms, limit: Limit) -> Terms {
         Terms {

@@ -83,7 +83,8 @@ impl StoreBuilder {
         self
     }
 
-    /// Caps the memory store, which is either the store itself or its stand-in during an outage.
+    /// Caps what this process keeps in memory: the store itself or, beside a shared one, the usage
+    /// that it last saw, what it has yet to charge, and its leases.
     pub fn max_bytes(mut self, max_bytes: usize) -> Self {
         self.memory = self.memory.max_bytes(max_bytes);
         self
@@ -111,17 +112,13 @@ impl StoreBuilder {
         }
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| Error::invalid("a shared store must be opened inside a tokio runtime"))?;
-        let gatherer = Gatherer::new(
-            self.backend(url)?,
-            runtime,
-            self.timeout,
-            local.clock().clone(),
-        );
+        let fallback = Fallback::new(self.on_store_error, local.clone());
+        let clock = local.clock().clone();
+        let gatherer = Gatherer::new(self.backend(url)?, runtime, self.timeout, clock, fallback);
         gatherer.make_first_contact().await?;
         let shared = SharedStore {
             gatherer,
             remembered: Remembered::new(self.remember_rejections),
-            outage: Fallback::new(self.on_store_error, local.clone()),
             digester: Digester::new(&self.secret),
             local: local.clone(),
             leases: Default::default(),

@@ -3,29 +3,37 @@
 
 use std::collections::VecDeque;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, join_all};
+use futures_util::future::{BoxFuture, join_all};
 use smallvec::smallvec;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time;
 
+use super::outage::{Fallback, Skew};
+use super::outcome::{NoAnswer, Outcome, Pending};
 use super::wire::{Answers, Call, DAMAGED, Job, Now};
-use super::{Backend, Failure, LANES, Member};
+use super::{Backend, Failure, LANES, Member, deadline};
 use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::{Decision, Error};
 
 /// Requests in one call. A Redis server answers nobody else while it runs one.
 pub(super) const MAX_PER_CALL: usize = 256;
-const PROBE_EVERY: Duration = Duration::from_millis(100);
+pub(super) const PROBE_EVERY: Duration = Duration::from_millis(100);
 /// Enough for a name look-up, a TLS handshake and a login in another region.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
+/// How long a call is still listened for after its timeout. Its answer says what the store charged,
+/// and so what this node still owes. This outlasts an attempt to connect.
+const LATE_FOR: Duration = Duration::from_secs(3);
+/// Callers with a deadline do not wait, so nothing else bounds what they leave in the queues.
+const MAX_LATE: usize = 1024;
 
-type Outcome = Result<Answers, Failure>;
+/// The store's time, and an answer for each member of each job.
+type Reply = Result<(u64, Vec<Option<Decision>>), Failure>;
 
 struct Submission {
     job: Job,
@@ -48,12 +56,20 @@ pub(super) struct Gatherer {
     pub runtime: Handle,
     timeout: Duration,
     clock: Clock,
-    /// How far the store's clock is ahead of ours, wrapping.
-    store_ahead: AtomicU64,
+    pub fallback: Fallback,
+    /// Each lane's [`Skew`].
+    skews: [AtomicI64; LANES],
+    /// Whether a task is repaying the lane's debts.
+    pub repaying: [AtomicBool; LANES],
+    /// Jobs whose callers have been answered, while the store's answer is still to come.
+    pub late: AtomicUsize,
+    /// Calls that are repaying debts.
+    repayments: AtomicUsize,
     lanes: Box<[Mutex<Lane>]>,
     lanes_down: AtomicUsize,
     has_answered: AtomicBool,
     has_reported_damage: AtomicBool,
+    has_reported_dropped_debts: AtomicBool,
     pub calls: AtomicU64,
     pub errors: AtomicU64,
 }
@@ -64,17 +80,23 @@ impl Gatherer {
         runtime: Handle,
         timeout: Duration,
         clock: Clock,
+        fallback: Fallback,
     ) -> Arc<Self> {
         Arc::new(Self {
             backend,
             runtime,
             timeout,
             clock,
-            store_ahead: AtomicU64::new(0),
+            fallback,
+            skews: [const { AtomicI64::new(0) }; LANES],
+            repaying: [const { AtomicBool::new(false) }; LANES],
+            late: AtomicUsize::new(0),
+            repayments: AtomicUsize::new(0),
             lanes: (0..LANES).map(|_| Mutex::default()).collect(),
             lanes_down: AtomicUsize::new(0),
             has_answered: AtomicBool::new(false),
             has_reported_damage: AtomicBool::new(false),
+            has_reported_dropped_debts: AtomicBool::new(false),
             calls: AtomicU64::new(0),
             errors: AtomicU64::new(0),
         })
@@ -82,7 +104,7 @@ impl Gatherer {
 
     /// Fails only if the store answers and refuses us.
     pub async fn make_first_contact(self: &Arc<Self>) -> Result<(), Error> {
-        match self.call(0, &[], self.timeout.max(FIRST_CONTACT)).await {
+        match self.probe(0, self.timeout.max(FIRST_CONTACT)).await {
             Err(Failure::Misconfigured(error)) => return Err(error),
             Err(failure) => (0..self.backend.lanes()).for_each(|lane| self.trip(lane, &failure)),
             Ok(_) => {}
@@ -98,17 +120,38 @@ impl Gatherer {
         self.lanes_down.load(Relaxed) == 0
     }
 
+    pub fn is_up(&self, lane: usize) -> bool {
+        self.is_healthy() || self.lane(lane).failure.is_none()
+    }
+
     /// Whether a job for this key would be sent.
     pub fn can_reach(&self, member: &Member) -> bool {
-        self.is_healthy() || self.lane(self.lane_of(member)).failure.is_none()
+        self.is_up(self.lane_of(member))
+    }
+
+    /// About how many keys the store has yet to hear of; 0 only if there is none.
+    pub fn owed_keys(&self) -> usize {
+        let is_telling = self.late.load(Relaxed) + self.repayments.load(Relaxed) > 0;
+        self.fallback.debts.keys().max(is_telling.into())
+    }
+
+    pub fn lanes_in_use(&self) -> usize {
+        match self.backend.is_one_server() {
+            true => 1,
+            false => self.backend.lanes(),
+        }
     }
 
     pub fn lane_of(&self, member: &Member) -> usize {
-        if self.backend.is_one_server() {
-            0
-        } else {
-            member.state_key().lane() % self.backend.lanes()
-        }
+        member.state_key().lane() % self.lanes_in_use()
+    }
+
+    pub fn skew(&self, lane: usize) -> Skew {
+        Skew(self.skews[lane].load(Relaxed))
+    }
+
+    pub fn skew_of(&self, member: &Member) -> Skew {
+        self.skew(self.lane_of(member))
     }
 
     fn lane(&self, lane: usize) -> MutexGuard<'_, Lane> {
@@ -117,24 +160,32 @@ impl Gatherer {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues the job at once. The future holds only a channel, so it is cheap to move.
+    /// Queues the job at once. The future holds little but a channel, so it is cheap to move.
     pub fn run(self: &Arc<Self>, lane: usize, job: Job) -> impl Future<Output = Outcome> + use<> {
-        let (caller, outcome) = oneshot::channel();
-        let caller = Some(caller);
-        self.submit(lane, Submission { job, caller });
-        outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(runtime_stopped())))
+        let (caller, answer) = Pending::channel();
+        let deadline = deadline::current();
+        if deadline.is_some() && self.late.load(Relaxed) >= MAX_LATE {
+            let _ = caller.send(Err(NoAnswer::Backlog));
+        } else {
+            let caller = Some(caller);
+            self.submit(lane, Submission { job, caller });
+        }
+        answer.by(deadline)
     }
 
     pub fn give_back(self: &Arc<Self>, op: Op, member: Member) {
         let job = Job::together(op, smallvec![member]);
-        // If the store is away, the turn goes unused.
         self.submit(self.lane_of(&member), Submission { job, caller: None });
     }
 
     fn submit(self: &Arc<Self>, index: usize, submission: Submission) {
         let mut lane = self.lane(index);
-        if let Some(failure) = &lane.failure {
-            return fail([submission], failure);
+        if let Some(failure) = lane.failure.clone() {
+            drop(lane);
+            return self.fail([submission], &failure);
+        }
+        for job in self.debts_ahead_of(&submission.job) {
+            lane.queue.push_back(Submission { job, caller: None });
         }
         lane.queue.push_back(submission);
         self.start_pump_if_needed(index, lane);
@@ -185,33 +236,79 @@ impl Gatherer {
     }
 
     async fn carry(self: &Arc<Self>, lane: usize, mut load: Vec<Submission>) {
-        match self.call(lane, &load, self.timeout).await {
-            Ok(answers) => {
-                let mut rest = &answers[..];
-                for submission in &mut load {
-                    let own;
-                    (own, rest) = rest.split_at(submission.job.members.len());
-                    self.deliver(submission, own);
-                }
-            }
-            Err(Failure::KeysApart) if load.len() > 1 => {
+        let mut call = self.call(lane, &load);
+        match within(self.timeout, &mut call).await {
+            Some(Ok(reply)) => self.deliver(lane, load, Ok(reply)),
+            Some(Err(Failure::KeysApart)) if load.len() > 1 => {
                 let each = load.into_iter().map(|one| self.carry_alone(lane, one));
                 join_all(each).await;
             }
-            Err(Failure::KeysApart) => fail(load, &Failure::KeysApart),
-            Err(failure) => {
+            Some(Err(Failure::KeysApart)) => self.fail(load, &Failure::KeysApart),
+            Some(Err(failure)) => {
                 self.errors.fetch_add(1, Relaxed);
                 self.trip(lane, &failure);
-                fail(load, &failure);
+                self.fail(load, &failure);
+            }
+            None => {
+                let cause = no_answer_within(self.timeout);
+                self.errors.fetch_add(1, Relaxed);
+                self.trip(lane, &Failure::Unavailable(cause.clone()));
+                for caller in load.iter_mut().filter_map(|it| it.caller.as_mut()) {
+                    let (later, answer) = Pending::channel();
+                    let timed_out = Some(cause.clone());
+                    let late = NoAnswer::Late { answer, timed_out };
+                    let _ = std::mem::replace(caller, later).send(Err(late));
+                }
+                let this = self.clone();
+                self.runtime.spawn(async move {
+                    let reply = within(LATE_FOR, call).await;
+                    this.deliver(lane, load, reply.unwrap_or(Err(Failure::InDoubt(cause))));
+                });
             }
         }
+    }
+
+    /// Makes a call that nobody waits for, whatever the circuit breaker says, and listens for as long
+    /// as for a late one. Returns whether it was answered.
+    pub async fn call_patiently(self: &Arc<Self>, lane: usize, jobs: Vec<Job>) -> bool {
+        let load = Vec::from_iter(jobs.into_iter().map(|job| Submission { job, caller: None }));
+        let patience = self.timeout + LATE_FOR;
+        self.repayments.fetch_add(1, Relaxed);
+        let reply = within(patience, self.call(lane, &load)).await;
+        let reply = reply.unwrap_or_else(|| Err(Failure::InDoubt(no_answer_within(patience))));
+        let was_answered = reply.is_ok();
+        match reply {
+            Err(Failure::KeysApart) => {
+                for submission in load {
+                    self.submit(self.lane_of(&submission.job.members[0]), submission);
+                }
+            }
+            reply => self.deliver(lane, load, reply),
+        }
+        self.repayments.fetch_sub(1, Relaxed);
+        was_answered
     }
 
     fn carry_alone(self: &Arc<Self>, lane: usize, submission: Submission) -> BoxFuture<'_, ()> {
         Box::pin(self.carry(lane, vec![submission]))
     }
 
-    fn deliver(
+    fn deliver(self: &Arc<Self>, lane: usize, mut load: Vec<Submission>, reply: Reply) {
+        let (answered, answers) = match reply {
+            Ok(reply) => reply,
+            Err(failure) => return self.fail(load, &failure),
+        };
+        let jobs = load.iter().map(|submission| &submission.job);
+        (self.fallback).learn(jobs, &answers, answered, self.skew(lane));
+        let mut rest = &answers[..];
+        for submission in &mut load {
+            let own;
+            (own, rest) = rest.split_at(submission.job.members.len());
+            self.answer(submission, own);
+        }
+    }
+
+    fn answer(
         self: &Arc<Self>,
         Submission { job, caller }: &mut Submission,
         answers: &[Option<Decision>],
@@ -237,39 +334,67 @@ impl Gatherer {
         }
     }
 
-    async fn call(
-        &self,
-        lane: usize,
-        load: &[Submission],
-        timeout: Duration,
-    ) -> Result<Vec<Option<Decision>>, Failure> {
-        let own_time = self.clock.now();
+    /// One round trip. It borrows nothing, so that it can outlast its timeout in a task of its own.
+    fn call(self: &Arc<Self>, lane: usize, load: &[Submission]) -> BoxFuture<'static, Reply> {
+        let (this, asked, skew) = (self.clone(), self.clock.now(), self.skew(lane));
         let now = match self.clock {
-            Clock::Manual(_) => Now::Manual(own_time),
-            Clock::System(_) => Now::About(own_time.wrapping_add(self.store_ahead.load(Relaxed))),
+            Clock::Manual(_) => Now::Manual(asked),
+            Clock::System(_) => Now::About(skew.store_time(asked)),
         };
         let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
         self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);
-        let reply = within(timeout, self.backend.call(lane, &call))
-            .await
-            .unwrap_or_else(|| {
-                Err(Failure::Unavailable(Error::store(format!(
-                    "no answer within {timeout:?}"
-                ))))
-            })?;
-        let (store_time, answers) = plan.read(&reply).map_err(Failure::Unavailable)?;
-        (self.store_ahead).store(store_time.wrapping_sub(own_time), Relaxed);
-        self.has_answered.store(true, Relaxed);
-        Ok(answers)
+        Box::pin(async move {
+            let reply = this.backend.call(lane, &call).await?;
+            let (answered, answers) = plan.read(&reply).map_err(Failure::InDoubt)?;
+            if let Now::About(_) = now {
+                let Skew(skew) = this.skew(lane).after(asked, answered, this.clock.now());
+                this.skews[lane].store(skew, Relaxed);
+            }
+            this.has_answered.store(true, Relaxed);
+            Ok((answered, answers))
+        })
+    }
+
+    async fn probe(self: &Arc<Self>, lane: usize, timeout: Duration) -> Reply {
+        let reply = within(timeout, self.call(lane, &[])).await;
+        reply.unwrap_or_else(|| Err(Failure::Unavailable(no_answer_within(timeout))))
+    }
+
+    fn fail(self: &Arc<Self>, load: impl IntoIterator<Item = Submission>, failure: &Failure) {
+        for Submission { job, caller } in load {
+            let tell =
+                |caller: oneshot::Sender<_>| caller.send(Err(NoAnswer::Failed(failure.clone())));
+            // One that may have run is never sent again.
+            if caller.is_none_or(|caller| tell(caller).is_err())
+                && matches!(
+                    job.op,
+                    Op::Refund(Some(_)) | Op::Backdate(_) | Op::Pause { .. }
+                )
+                && !matches!(failure, Failure::InDoubt(_))
+            {
+                self.send_later(job.op, &job.members[0]);
+            }
+        }
+    }
+
+    pub fn report_dropped_debts(&self, keys: usize) {
+        if !self.has_reported_dropped_debts.swap(true, Relaxed) {
+            tracing::warn!(
+                "too many keys were admitted without the store to keep them all in memory, so the \
+                 least used will not be charged to it ({keys} so far)"
+            );
+        }
     }
 
     /// Opens a lane's circuit breaker.
     fn trip(self: &Arc<Self>, index: usize, failure: &Failure) {
+        // Whatever became of the call that failed, those that fail from now on are not sent.
+        let failure = &Failure::Unavailable(failure.clone().into());
         let mut lane = self.lane(index);
         let already_open = lane.failure.replace(failure.clone()).is_some();
         let waiting = std::mem::take(&mut lane.queue);
         drop(lane);
-        fail(waiting, failure);
+        self.fail(waiting, failure);
         if !already_open {
             if self.lanes_down.fetch_add(1, Relaxed) == 0 {
                 let cause = Error::from(failure.clone());
@@ -315,10 +440,11 @@ async fn probe(gatherer: Weak<Gatherer>, lane: usize) {
         let Some(gatherer) = gatherer.upgrade() else {
             return;
         };
-        match gatherer.call(lane, &[], gatherer.timeout).await {
+        match gatherer.probe(lane, gatherer.timeout).await {
             Ok(_) => {
                 gatherer.lane(lane).failure = None;
                 if gatherer.lanes_down.fetch_sub(1, Relaxed) == 1 {
+                    gatherer.has_reported_dropped_debts.store(false, Relaxed);
                     tracing::info!("the store is answering, so decisions are exact");
                 }
                 return;
@@ -332,13 +458,8 @@ async fn probe(gatherer: Weak<Gatherer>, lane: usize) {
     }
 }
 
-fn fail(submissions: impl IntoIterator<Item = Submission>, failure: &Failure) {
-    for caller in submissions
-        .into_iter()
-        .filter_map(|submission| submission.caller)
-    {
-        let _ = caller.send(Err(failure.clone()));
-    }
+fn no_answer_within(timeout: Duration) -> Error {
+    Error::store(format!("no answer within {timeout:?}"))
 }
 
 pub(super) fn runtime_stopped() -> Failure {

@@ -6,10 +6,12 @@
 
 mod across;
 mod builder;
+pub(super) mod deadline;
 mod digest;
 mod gather;
 mod lease;
 mod outage;
+mod outcome;
 mod remembered;
 pub(super) mod wire;
 
@@ -27,8 +29,9 @@ use self::gather::Gatherer;
 pub(super) use self::gather::within;
 pub(crate) use self::lease::Leases;
 pub use self::outage::OnStoreError;
+use self::outcome::NoAnswer;
 use self::remembered::{Asked, Remembered};
-use self::wire::{Call, Job, StateKey};
+use self::wire::{Answers, Call, Job, StateKey};
 use super::memory::Item;
 use crate::algorithm::Op;
 use crate::decision::DecisionList;
@@ -109,6 +112,8 @@ pub struct SharedStats {
     pub errors: u64,
     /// Decisions made without the store, by the outage policy.
     pub degraded: u64,
+    /// Keys for which this node has admitted or refunded something that the store has yet to hear of.
+    pub owed_keys: usize,
     /// Requests rejected from memory, with no round trip.
     pub remembered: u64,
     /// Decisions made from a lease, with no round trip.
@@ -122,7 +127,6 @@ pub struct SharedStats {
 pub(crate) struct SharedStore {
     gatherer: Arc<Gatherer>,
     remembered: Remembered,
-    outage: outage::Fallback,
     digester: Digester,
     local: MemoryStore,
     leases: OnceLock<Arc<Leases>>,
@@ -134,7 +138,7 @@ impl SharedStore {
     }
 
     pub fn on_store_error(&self) -> OnStoreError {
-        self.outage.policy
+        self.gatherer.fallback.policy
     }
 
     pub fn has_answered(&self) -> bool {
@@ -147,7 +151,8 @@ impl SharedStore {
             healthy: self.gatherer.is_healthy(),
             calls: self.gatherer.calls.load(Relaxed),
             errors: self.gatherer.errors.load(Relaxed),
-            degraded: self.outage.decisions.load(Relaxed),
+            degraded: self.gatherer.fallback.decisions.load(Relaxed),
+            owed_keys: self.gatherer.owed_keys(),
             remembered: self.remembered.hits.load(Relaxed),
             leased: leases.decisions,
             lease_keys: leases.keys,
@@ -174,55 +179,76 @@ impl SharedStore {
         let answers = self
             .gatherer
             .run(lane, Job::together(op, Members::from_buf([member])));
-        let answer = answers.await.ok().and_then(|answers| answers[0]);
-        Ok(self.conclude(op, &member, answer, asked))
+        let decision = match complete(answers.await) {
+            Ok(decisions) => decisions[0],
+            Err(why) => self.decide_without_store(op, 0, members, why)[0],
+        };
+        self.conclude(members, slice::from_ref(&decision), asked);
+        Ok(decision)
     }
 
-    /// Turns the store's answer on one key, or the lack of one, into the decision.
-    fn conclude(
-        &self,
-        op: Op,
-        member: &Member,
-        answer: Option<Decision>,
-        asked: Asked,
-    ) -> Decision {
-        let members = slice::from_ref(member);
-        let decision = answer.unwrap_or_else(|| self.decide_without_store(op, 0, members)[0]);
-        self.outage.count(slice::from_ref(&decision));
-        self.remembered
-            .note(members, slice::from_ref(&decision), asked);
-        decision
+    #[inline]
+    fn conclude(&self, members: &[Member], decisions: &[Decision], asked: Asked) {
+        self.gatherer.fallback.count(decisions);
+        self.remembered.note(members, decisions, asked);
     }
 
     /// Any operation but a check or a peek.
     async fn adjust(&self, op: Op, member: Member) -> Result<Decision, Error> {
-        let lane = self.gatherer.lane_of(&member);
-        let run = || {
-            self.gatherer
-                .run(lane, Job::together(op, smallvec![member]))
-        };
-        match op {
-            Op::Charge { .. } | Op::Pause { .. } => {
-                let answers = run().await;
-                if matches!(op, Op::Pause { .. }) {
-                    self.remembered.forget(&member);
-                }
-                let answer = answers.ok().and_then(|answers| answers[0]);
-                Ok(answer.unwrap_or_else(|| self.outage.charge(op, &member)))
-            }
-            Op::Renew(receipt) => self.renew(member, receipt).await,
+        let (gatherer, fallback) = (&self.gatherer, &self.gatherer.fallback);
+        let outcome = match op {
+            Op::Renew(receipt) => return self.renew(member, receipt).await,
             Op::Refund(Some(receipt)) | Op::Cancel(receipt) if receipt.degraded => {
-                Ok(self.outage.charge(op, &member))
+                Ok(gatherer.give_back_own(op, &member))
             }
             _ => {
                 if op == Op::Reset {
-                    let _ = self.local.apply(op, &member.item);
+                    fallback.debts.forget(&member);
+                    let _ = fallback.apply(op, &member);
                 }
-                let answers = run().await;
-                self.remembered.forget(&member);
-                self.revise_leases(op, &member);
-                answers?[0].ok_or_else(|| Error::store(wire::DAMAGED))
+                let answer = self.run_alone(op, member).await;
+                if !matches!(op, Op::Charge { .. }) {
+                    self.remembered.forget(&member);
+                }
+                if !matches!(op, Op::Charge { .. } | Op::Pause { .. }) {
+                    self.revise_leases(op, &member);
+                }
+                answer.or_else(|why| self.adjust_without_store(op, &member, why))
             }
+        };
+        outcome.inspect(|decision| fallback.count(slice::from_ref(decision)))
+    }
+
+    async fn run_alone(&self, op: Op, member: Member) -> Result<Decision, NoAnswer> {
+        let job = Job::together(op, smallvec![member]);
+        let answers = self.gatherer.run(self.gatherer.lane_of(&member), job);
+        Ok(complete(answers.await)?[0])
+    }
+
+    fn adjust_without_store(
+        &self,
+        op: Op,
+        member: &Member,
+        why: NoAnswer,
+    ) -> Result<Decision, Error> {
+        let (gatherer, fallback) = (&self.gatherer, &self.gatherer.fallback);
+        match op {
+            Op::Charge { .. } => {
+                let decision = fallback.apply(op, member);
+                gatherer.charge_later(&[*member], &[decision], why);
+                Ok(decision)
+            }
+            // A pause that arrives twice lasts no longer, so it is sent even if it may have run.
+            Op::Pause { .. } => {
+                gatherer.send_later(op, member);
+                Ok(fallback.apply(op, member))
+            }
+            Op::Refund(Some(_)) if why.has_not_run() => Ok(gatherer.refund_later(op, member)),
+            // Without a receipt, only what this node has admitted is sure to be in the same window.
+            Op::Refund(None) if why.has_not_run() && fallback.debts.reduce(member, None) => {
+                Ok(fallback.apply(op, member))
+            }
+            _ => Err(why.into()),
         }
     }
 
@@ -234,7 +260,7 @@ impl SharedStore {
                 self.give_back(member, Op::Refund(Some(receipt)), true);
                 Op::Renew(Receipt::NONE)
             }
-            (false, true) => return Ok(self.outage.charge(Op::Renew(receipt), &member)),
+            (false, true) => return Ok(self.gatherer.fallback.apply(Op::Renew(receipt), &member)),
             (false, false) => {
                 return Ok(Decision {
                     receipt: Some(receipt),
@@ -242,9 +268,7 @@ impl SharedStore {
                 });
             }
         };
-        let job = Job::together(op, smallvec![member]);
-        let answers = self.gatherer.run(self.gatherer.lane_of(&member), job);
-        answers.await?[0].ok_or_else(|| Error::store(wire::DAMAGED))
+        Ok(self.run_alone(op, member).await?)
     }
 
     /// Undoes one charge of a set that another member then failed. Only a booked turn has an order
@@ -264,10 +288,14 @@ impl SharedStore {
     pub fn give_back(&self, member: Member, op: Op, was_charged_locally: bool) {
         self.remembered.forget(&member);
         if was_charged_locally {
-            let _ = self.local.apply(op, &self.outage.stand_in(&member));
+            let _ = self.gatherer.give_back_own(op, &member);
         } else {
             self.gatherer.give_back(op, member);
         }
+    }
+
+    pub async fn repay_now(&self) {
+        self.gatherer.repay_now().await;
     }
 
     pub fn forget_rejection(&self, member: &Member) {
@@ -305,10 +333,11 @@ impl SharedStore {
             None => (self
                 .decide_across(op, members, |member| member.item.digest.into())
                 .await)
-                .unwrap_or_else(|| self.decide_without_store(op, 0, members)),
+                .unwrap_or_else(|| {
+                    self.decide_without_store(op, 0, members, NoAnswer::Failed(Failure::KeysApart))
+                }),
         };
-        self.outage.count(&decisions);
-        self.remembered.note(members, &decisions, asked);
+        self.conclude(members, &decisions, asked);
         decisions
     }
 
@@ -323,21 +352,27 @@ impl SharedStore {
             min_delay,
             ..Job::together(op, members.into())
         };
-        let decided = match self
-            .gatherer
-            .run(self.gatherer.lane_of(&members[0]), job)
-            .await
-        {
-            Ok(answers) => answers.into_iter().collect(),
-            Err(Failure::KeysApart) => return None,
-            Err(_) => None,
-        };
-        Some(decided.unwrap_or_else(|| self.decide_without_store(op, min_delay, members)))
+        let answers = self.gatherer.run(self.gatherer.lane_of(&members[0]), job);
+        match complete(answers.await) {
+            Ok(decisions) => Some(decisions),
+            Err(NoAnswer::Failed(Failure::KeysApart)) => None,
+            Err(why) => Some(self.decide_without_store(op, min_delay, members, why)),
+        }
     }
 
-    fn decide_without_store(&self, op: Op, min_delay: u64, members: &[Member]) -> DecisionList {
-        let blocked = self.remembered.still_blocked(members, self.now());
-        self.outage.decide(op, min_delay, members, blocked)
+    #[cold]
+    fn decide_without_store(
+        &self,
+        op: Op,
+        min_delay: u64,
+        members: &[Member],
+        why: NoAnswer,
+    ) -> DecisionList {
+        let decisions = (self.gatherer.fallback).decide(op, min_delay, members, why.is_outage());
+        if op == Op::Check {
+            self.gatherer.charge_later(members, &decisions, why);
+        }
+        decisions
     }
 
     /// Checks independent requests, in order.
@@ -374,14 +409,39 @@ impl SharedStore {
             return;
         }
         let job = Job::each(open.iter().map(|(member, ..)| **member).collect());
-        let answers = self.gatherer.run(lane, job).await;
-        for (index, (member, decision, asked)) in open.into_iter().enumerate() {
-            *decision = match answers.as_ref().map(|answers| answers[index]) {
-                Err(Failure::KeysApart) => self.decide_all(Op::Check, &[*member]).await[0],
-                answer => self.conclude(Op::Check, member, answer.ok().flatten(), asked),
-            };
+        let answers = match self.gatherer.run(lane, job).await {
+            Ok(answers) => answers,
+            Err(NoAnswer::Failed(Failure::KeysApart)) => {
+                for (member, decision, _) in open {
+                    *decision = self.decide_all(Op::Check, &[*member]).await[0];
+                }
+                return;
+            }
+            Err(why) => {
+                let members = Vec::from_iter(open.iter().map(|(member, ..)| **member));
+                let fallback = &self.gatherer.fallback;
+                let decide =
+                    |it: &Member| fallback.decide(Op::Check, 0, &[*it], why.is_outage())[0];
+                let decisions = Vec::from_iter(members.iter().map(decide));
+                self.gatherer.charge_later(&members, &decisions, why);
+                decisions.into_iter().map(Some).collect()
+            }
+        };
+        for ((member, decision, asked), answer) in open.into_iter().zip(answers) {
+            let members = slice::from_ref(member);
+            *decision = answer.unwrap_or_else(|| {
+                self.decide_without_store(Op::Check, 0, members, NoAnswer::Damaged)[0]
+            });
+            self.conclude(members, slice::from_ref(decision), asked);
         }
     }
+}
+
+/// A decision for every member of a job, or why there is none.
+#[inline]
+fn complete(outcome: Result<Answers, NoAnswer>) -> Result<DecisionList, NoAnswer> {
+    let decisions: Option<_> = outcome?.into_iter().collect();
+    decisions.ok_or(NoAnswer::Damaged)
 }
 
 impl fmt::Debug for SharedStore {

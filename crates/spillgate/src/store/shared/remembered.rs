@@ -56,10 +56,10 @@ pub(super) struct Asked {
 
 impl Entry {
     /// What the store would say to `ask` at `now`, if nothing else has happened.
-    fn answer(&self, ask: &Ask, now: u64, trusted_for: u64) -> Option<Decision> {
+    fn answer(&self, ask: &Ask, now: u64) -> Option<Decision> {
         let age = now
             .checked_sub(self.asked_at)
-            .filter(|age| *age < trusted_for)?;
+            .filter(|age| *age < TRUSTED_FOR)?;
         let Decision {
             retry_after,
             reset_after,
@@ -112,7 +112,7 @@ impl Shard {
         if let Some(Some(old)) = self.find(entry.digest)
             && old.ask != entry.ask
             && old
-                .answer(&entry.ask, entry.asked_at, TRUSTED_FOR)
+                .answer(&entry.ask, entry.asked_at)
                 .is_some_and(|answer| !answer.is_allowed())
         {
             return;
@@ -145,34 +145,15 @@ impl Remembered {
 
     /// The rejection of this set if one is known, or else what [`Remembered::note`] will need.
     pub fn recall(&self, members: &[Member], now: u64) -> Result<DecisionList, Asked> {
-        let (rejection, forgotten) =
-            self.look_up(members, now, if self.enabled { TRUSTED_FOR } else { 0 });
-        let rejection = rejection.ok_or(Asked { at: now, forgotten })?;
-        self.hits.fetch_add(1, Relaxed);
-        Ok(rejection)
-    }
-
-    /// As `recall`, however long ago the store said so: for when it cannot be asked.
-    pub fn still_blocked(&self, members: &[Member], now: u64) -> Option<DecisionList> {
-        self.look_up(members, now, u64::MAX).0
-    }
-
-    fn look_up(
-        &self,
-        members: &[Member],
-        now: u64,
-        trusted_for: u64,
-    ) -> (Option<DecisionList>, u64) {
         let mut forgotten = 0;
         let each = members.iter().map(|member| {
             let mut shard = self.shard(member);
             forgotten += shard.forgotten;
             let ask = member.item.ask();
             let known = shard.find(member.item.digest).and_then(|way| {
-                let entry = way.as_mut()?;
-                let answer = entry.answer(&ask, now, trusted_for)?;
-                let can_ask_store = trusted_for <= TRUSTED_FOR;
-                (!(can_ask_store && entry.refers(&ask, &answer))).then_some(answer)
+                let entry = way.as_mut().filter(|_| self.enabled)?;
+                let answer = entry.answer(&ask, now)?;
+                (!entry.refers(&ask, &answer)).then_some(answer)
             });
             known.unwrap_or(Decision {
                 remaining: ask.limit.capacity,
@@ -180,8 +161,11 @@ impl Remembered {
             })
         });
         let decisions: DecisionList = each.collect();
-        let rejected = !decisions.iter().all(Decision::is_allowed);
-        (rejected.then_some(decisions), forgotten)
+        if decisions.iter().all(Decision::is_allowed) {
+            return Err(Asked { at: now, forgotten });
+        }
+        self.hits.fetch_add(1, Relaxed);
+        Ok(decisions)
     }
 
     /// Takes in what the store answered.

@@ -339,6 +339,7 @@ impl Order {
             Op::Renew(receipt) => (8, receipt),
             Op::Pause { .. } => (9, none),
             Op::Backdate(receipt) => (10, receipt),
+            Op::Recall(_) => unreachable!("it is for the node's own copy"),
         };
         let least_delay = match self.op {
             Op::Pause { delay } => delay,

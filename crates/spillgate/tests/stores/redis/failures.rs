@@ -3,6 +3,7 @@
 use spillgate::Algorithm::*;
 use spillgate::AsyncLimiter;
 use spillgate_test_servers::redis::Server;
+use spillgate_test_servers::relay::Relay;
 
 use crate::bed::{admitted, limit, remaining};
 use crate::shared::outages::{Load, eventually, until_healthy};
@@ -102,6 +103,7 @@ async fn a_server_that_refuses_writes_is_away_until_it_takes_them() {
     let (server, absent) = (Server::start(), Server::reserve(""));
     let limiter = four_of_ten_used(&server).await;
     let demote = format!("REPLICAOF 127.0.0.1 {}", absent.port());
+    let mut left = 6;
     for (fault, cure) in [
         (&*demote, "REPLICAOF NO ONE"),
         ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
@@ -120,7 +122,8 @@ async fn a_server_that_refuses_writes_is_away_until_it_takes_them() {
         assert!(!limiter.store().shared_stats().unwrap().healthy, "{fault}");
         server.call::<()>(cure);
         until_healthy(limiter.store()).await;
-        assert_eq!(remaining(&limiter, "a").await, 6);
+        left -= 1;
+        assert_eq!(remaining(&limiter, "a").await, left, "{fault}");
     }
 }
 
@@ -152,4 +155,52 @@ async fn a_silent_connection_is_replaced() {
         connections() != before
     })
     .await;
+}
+
+async fn three_nodes(builder: &spillgate::StoreBuilder, url: &str) -> Vec<AsyncLimiter> {
+    let mut nodes = Vec::new();
+    for _ in 0..3 {
+        let store = builder.clone().connect(url).await.unwrap();
+        nodes.push(store.limiter("test", limit(SlidingCounter, "100/h")));
+    }
+    nodes
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn flapping_gains_a_client_nothing_more() {
+    let server = Server::start();
+    let nodes = three_nodes(&patient_builder(), &server.url()).await;
+    let mut passed = Vec::new();
+    for maxmemory in [0, 1].repeat(5) {
+        server.call::<()>(&format!("CONFIG SET maxmemory {maxmemory}"));
+        for node in nodes.iter().filter(|_| maxmemory == 0) {
+            until_healthy(node.store()).await;
+        }
+        let mut sum = 0;
+        for node in nodes.iter().cycle().take(30) {
+            sum += admitted(node, "a", 1).await;
+        }
+        passed.push(sum);
+    }
+    // In the second outage the nodes admit the 12, 11 and 10 that they last saw left, or all they get.
+    assert_eq!(passed, [30, 30, 30, 30, 0, 0, 0, 0, 0, 0]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn nodes_hear_of_each_other_through_a_store_that_is_slower_than_the_timeout() {
+    let server = Server::start();
+    let relay = Relay::to(server.port(), std::time::Duration::from_millis(120));
+    let builder = patient_builder().timeout(std::time::Duration::from_millis(20));
+    let nodes = three_nodes(&builder, &format!("redis://{}", relay.address())).await;
+    let mut passed = Vec::new();
+    for node in nodes.iter().cycle().take(9) {
+        passed.push(admitted(node, "a", 20).await);
+        let stats = || node.store().shared_stats().unwrap();
+        eventually("it has told the store", async || stats().owed_keys == 0).await;
+        assert!(!stats().healthy);
+    }
+    // Each learns the total when it charges its own: 20, 40, 60, then 80, 100 and 120.
+    assert_eq!(passed, [20, 20, 20, 20, 20, 20, 20, 0, 0]);
 }

@@ -1,5 +1,6 @@
 //! What every shared store must do. Each function here is a test, given the store's URL.
 
+pub mod away;
 pub mod budgets;
 pub mod leases;
 pub mod nodes;
@@ -72,6 +73,14 @@ macro_rules! outage_suite {
         tests! { [$(#[$attribute])*] &$server;
             shared::budgets {
                 bans_and_slots_go_on_during_an_outage
+            }
+            shared::away {
+                nodes_go_on_from_what_they_last_saw
+                outages_change_nothing_for_a_lone_node
+                a_debt_is_never_charged_to_a_later_window
+                a_late_answer_is_squared_with_what_the_node_decided
+                a_deadline_hurries_one_caller_and_its_charge_still_arrives
+                many_blocked_keys_free_none_and_debts_stay_under_the_cap
             }
             shared::outages {
                 each_policy_answers_while_the_store_is_frozen

@@ -38,9 +38,11 @@ pub async fn eventually(what: &str, mut is_so: impl AsyncFnMut() -> bool) {
     }
 }
 
+/// Waits until the store answers, and has been told what it missed.
 pub async fn until_healthy(store: &Store) {
     eventually("the store is healthy", async || {
-        store.shared_stats().unwrap().healthy
+        let stats = store.shared_stats().unwrap();
+        stats.healthy && stats.owed_keys == 0
     })
     .await;
 }
@@ -177,11 +179,11 @@ pub async fn each_policy_answers_while_the_store_is_frozen(server: &impl Stoppab
     );
 
     server.thaw();
-    for limiter in [local, allow, deny] {
+    for (limiter, left) in [(local, 0), (allow, 3), (deny, 3)] {
         until_healthy(limiter.store()).await;
         assert!(!limiter.peek("known").await.unwrap().is_degraded());
         assert_eq!(remaining(&limiter, "known").await, 2);
-        assert_eq!(remaining(&limiter, "one").await, 3);
+        assert_eq!(remaining(&limiter, "one").await, left);
     }
 }
 

@@ -59,7 +59,7 @@ impl SharedStore {
                 digests,
                 local: self.local.clone(),
                 gatherer: self.gatherer.clone(),
-                stays_blocked: self.outage.policy != OnStoreError::Allow,
+                stays_blocked: self.on_store_error() != OnStoreError::Allow,
                 is_sweeping: AtomicBool::new(false),
                 exchanges: watch::Sender::new(()),
             })
