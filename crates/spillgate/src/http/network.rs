@@ -64,6 +64,10 @@ impl Network {
         self.first
     }
 
+    pub(crate) fn prefix(&self) -> u8 {
+        self.prefix
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.contains(other.first) || other.contains(self.first)
     }
@@ -137,6 +141,10 @@ impl<T: Default> NetworkMap<T> {
             self.lengths.push(length);
         }
         self.values.entry(network).or_default()
+    }
+
+    pub(crate) fn get(&self, network: &Network) -> Option<&T> {
+        self.values.get(network)
     }
 
     /// The values of the networks that hold `address`, which must be in canonical form.

@@ -160,16 +160,33 @@ impl Bucket {
     const MOST_VALUES: usize = 16;
 
     fn insert(&mut self, candidate: Candidate, conditions: &Conditions) {
-        let header = conditions
+        let headers = conditions
             .headers
             .iter()
-            .find_map(|(name, test)| match test {
+            .filter_map(|(name, test)| match test {
                 ValueTest::OneOf(values) if values.len() <= Self::MOST_VALUES => {
                     Some((name, values))
                 }
                 _ => None,
             });
         let networks = conditions.networks.list();
+        let has_few_networks = (1..=Self::MOST_VALUES).contains(&networks.len());
+        // Many rules may need one value of one header, and differ in another or in their networks.
+        let crowding = |(name, values): &(&HeaderName, &Vec<String>)| {
+            let by_value = self.filed.as_ref().and_then(|it| it.by_header.get(*name));
+            let filed = |value: &String| by_value?.get(value.as_bytes());
+            values.iter().filter_map(filed).map(Vec::len).sum::<usize>()
+        };
+        let crowding_by_network = || {
+            let filed = |network| self.filed.as_ref()?.by_network.get(network);
+            networks
+                .iter()
+                .filter_map(filed)
+                .map(Vec::len)
+                .sum::<usize>()
+        };
+        let header = (headers.min_by_key(crowding))
+            .filter(|it| !has_few_networks || crowding(it) <= crowding_by_network());
         if let Some((name, values)) = header {
             let filed = self.filed.get_or_insert_default();
             let by_value = filed.by_header.entry(name.clone()).or_default();
@@ -177,7 +194,7 @@ impl Bucket {
                 let value = value.clone().into_bytes();
                 by_value.entry(value).or_default().push(candidate);
             }
-        } else if (1..=Self::MOST_VALUES).contains(&networks.len()) {
+        } else if has_few_networks {
             let filed = self.filed.get_or_insert_default();
             for &network in networks {
                 filed.by_network.entry(network).push(candidate);
@@ -253,6 +270,33 @@ impl Search<'_> {
                 reading: self.reading,
                 ..candidate
             });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Policy;
+
+    #[test]
+    fn a_header_that_all_rules_share_does_not_make_them_all_candidates() {
+        let mut headers = http::HeaderMap::new();
+        headers.insert("env", "live".parse().unwrap());
+        headers.insert("tenant", "7".parse().unwrap());
+        for own in ["header.tenant = 'N'", "network = '10.0.0.N'"] {
+            let rule = format!(
+                "[[rule]]\nname = 'N'\nlimit = '1/s'\nmatch = {{ header.env = 'live', {own} }}\n"
+            );
+            let file = String::from_iter((0..100).map(|n| rule.replace('N', &n.to_string())));
+            let policy: Policy = file.parse().unwrap();
+            let request = HttpRequest::new(b"GET", b"/").headers(&headers);
+            let (client, mut found) = (Some([10, 0, 0, 7].into()), Candidates::new());
+            (policy.index).search(&request, &Readings::of(b"/"), client, &mut found);
+            assert!(
+                found.len() <= 2 && found.iter().any(|it| it.rule == 7),
+                "{found:?}"
+            );
         }
     }
 }

@@ -30,6 +30,7 @@
 mod bound;
 mod calls;
 mod claims;
+mod collisions;
 mod conditions;
 mod counts;
 mod descriptors;

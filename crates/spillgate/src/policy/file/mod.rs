@@ -15,6 +15,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use self::node::{Fault, Node, Parsed};
+use super::collisions::first_collision;
 use super::{Network, Policy, Rule, Settings};
 use crate::{Error, Limit};
 
@@ -228,24 +229,23 @@ impl PolicyFile {
         let mut rules = Vec::from_iter(default_rule);
         // The rate-limit headers compare names without regard to case.
         let mut names: HashSet<_> = rules.iter().map(|rule| rule.name.clone()).collect();
-        let mut queues: Vec<_> = (0..rules.len()).filter(|&i| rules[i].is_queue()).collect();
-        for node in self.root.get("rule").map_or(&[][..], Node::items) {
+        let nodes = self.root.get("rule").map_or(&[][..], Node::items);
+        for node in nodes {
             let rule = rule::read(node, &top_level)?;
             if !names.insert(rule.name.to_ascii_lowercase()) {
                 let cause = format!("there is already a rule named `{}`", rule.name);
                 return Err(node.get("name").unwrap_or(node).fault_here(cause));
             }
             self.ensure_header_proxies(node, &rule)?;
-            if rule.is_queue() {
-                if let Some(&other) = queues.iter().find(|&&i| rules[i].collides_with(&rule)) {
-                    return Err(node.fault_here(format!(
-                        "one request can meet both `{}` and `{}`, and two leaky buckets cannot both keep their spacing: narrow a `match`, or make one a token-bucket",
-                        rules[other].name, rule.name
-                    )));
-                }
-                queues.push(rules.len());
-            }
             rules.push(rule);
+        }
+        if let Some((earlier, later)) = first_collision(&rules) {
+            // The default rule comes first, and is not in the file.
+            let node = &nodes[later + nodes.len() - rules.len()];
+            return Err(node.fault_here(format!(
+                "one request can meet both `{}` and `{}`, and two leaky buckets cannot both keep their spacing: narrow a `match`, or make one a token-bucket",
+                rules[earlier].name, rules[later].name
+            )));
         }
         Ok(rules)
     }
