@@ -3,4 +3,5 @@
 pub mod hazelcast;
 mod process;
 pub mod redis;
+pub mod redis_proxy;
 pub mod relay;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::error::Error as _;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -13,6 +13,8 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use super::names::Names;
+use super::reach::Reach;
 use super::tls::{self, Tls};
 use super::url::{Address, Login};
 use crate::Error;
@@ -44,12 +46,16 @@ pub(super) struct Dialler {
     pub login_hint: &'static str,
     /// How long a server may stay silent before its connection is given up.
     pub patience: Duration,
+    pub names: Arc<Names>,
 }
 
 pub(super) struct Link {
     connection: MultiplexedConnection,
     /// What the server calls itself: "standalone", "cluster" or "sentinel". Empty for a proxy.
     pub mode: String,
+    /// It does not answer `HELLO` as Redis and Valkey do.
+    pub is_proxy: bool,
+    reach: Mutex<Reach>,
     is_retired: Arc<watch::Sender<bool>>,
     _driver: Task,
 }
@@ -90,8 +96,15 @@ impl Dialler {
             .arg(2)
             .query_async::<HashMap<String, Value>>(&mut connection)
             .await;
-        match hello.map(|mut fields| fields.remove("mode")) {
-            Ok(Some(Value::BulkString(mode))) => link.mode = String::from_utf8_lossy(&mode).into(),
+        match hello {
+            Ok(fields) => {
+                let text = |name| match fields.get(name) {
+                    Some(Value::BulkString(text)) => String::from_utf8_lossy(text).into_owned(),
+                    _ => String::new(),
+                };
+                link.mode = text("mode");
+                link.is_proxy = !matches!(&*text("server"), "redis" | "valkey");
+            }
             Err(error) if error.code() == Some("NOAUTH") => {
                 return Err(refused(
                     address,
@@ -110,6 +123,13 @@ impl Dialler {
                 (Some("ERR"), Some(detail)) => refused(address, detail),
                 _ => failure(address, &error),
             })?;
+        }
+        if !matches!(&*link.mode, "cluster" | "sentinel")
+            && let Err(error) = link.measure_reach(&self.names).await
+            // A Redis that takes no writes just now will say so to the first call.
+            && link.is_proxy
+        {
+            return Err(failure(address, &error));
         }
         Ok(link)
     }
@@ -149,6 +169,8 @@ impl Link {
         Ok(Self {
             connection,
             mode: String::new(),
+            is_proxy: true,
+            reach: Mutex::new(Reach::All),
             is_retired,
             _driver: Task::spawn(async move {
                 driver.await;
@@ -159,6 +181,24 @@ impl Link {
 
     pub fn connection(&self) -> MultiplexedConnection {
         self.connection.clone()
+    }
+
+    pub fn reach(&self) -> Reach {
+        *self.reach.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The reach never widens again, since a proxy may only have lost some servers for a while.
+    pub async fn measure_reach(&self, names: &Names) -> Result<(), RedisError> {
+        let found = Reach::of(self.connection(), names).await?;
+        let mut reach = self.reach.lock().unwrap_or_else(PoisonError::into_inner);
+        if found < *reach && found == Reach::OneKey {
+            tracing::warn!(
+                "the store is a proxy that spreads keys with no regard to their hash tags, so each \
+                 key takes a call of its own. Turn on its hash tagging to make fewer"
+            );
+        }
+        *reach = found.min(*reach);
+        Ok(())
     }
 
     /// Has the connection replaced. Calls that are on it can still finish.
@@ -181,6 +221,12 @@ impl Link {
 
 fn says(error: &RedisError, words: &str) -> bool {
     error.code() == Some("ERR") && error.detail().is_some_and(|detail| detail.contains(words))
+}
+
+/// Whether the script did not run because its keys are on several servers. Some proxies say so in
+/// a plain `ERR`.
+pub(super) fn is_cross_slot(error: &RedisError) -> bool {
+    error.code() == Some("CROSSSLOT") || says(error, "CROSSSLOT")
 }
 
 pub(super) fn unavailable(address: &Address, cause: impl fmt::Display) -> Failure {
@@ -214,5 +260,29 @@ pub(super) fn failure(address: &Address, error: &RedisError) -> Failure {
     match is_refusal {
         true => refused(address, format_args!("{code} {detail}")),
         false => unavailable(address, format_args!("{code} {detail}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cross_slot_error_is_known_in_both_spellings() {
+        for (reply, expected) in [
+            (
+                "-CROSSSLOT Keys in request don't hash to the same slot",
+                true,
+            ),
+            (
+                "-ERR CROSSSLOT Keys in request don't hash to the same slot",
+                true,
+            ),
+            ("-ERR no upstream host", false),
+        ] {
+            let reply = redis::parse_redis_value(format!("{reply}\r\n").as_bytes());
+            let error = reply.unwrap().extract_error().unwrap_err();
+            assert_eq!(is_cross_slot(&error), expected, "{error}");
+        }
     }
 }

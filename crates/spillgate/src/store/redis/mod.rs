@@ -7,6 +7,7 @@
 mod link;
 mod names;
 mod node;
+mod reach;
 mod tls;
 mod topology;
 mod url;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use redis::{Cmd, RedisError, RedisResult, Value};
 
-use self::link::{Link, Task, failure};
+use self::link::{Link, Task, failure, is_cross_slot};
 use self::names::Names;
 use self::topology::Topology;
 use self::url::Url;
@@ -53,18 +54,19 @@ impl Script {
 
 pub(super) struct Redis {
     topology: Arc<Topology>,
-    names: Names,
+    names: Arc<Names>,
     _follower: Task,
 }
 
 impl Redis {
     /// Starts to connect, on the current runtime.
     pub fn open(url: &str, namespace: &str, timeout: Duration) -> Result<Self, Error> {
-        let topology = Arc::new(Topology::new(Url::parse(url)?, timeout)?);
+        let names = Arc::new(Names::new(namespace));
+        let topology = Arc::new(Topology::new(Url::parse(url)?, names.clone(), timeout)?);
         Ok(Self {
             _follower: Task::spawn(topology.clone().follow()),
             topology,
-            names: Names::new(namespace),
+            names,
         })
     }
 
@@ -75,12 +77,16 @@ impl Redis {
         let (mut redirections, mut is_guest, mut met_replica) = (0, false, false);
         loop {
             let link = node.link().await?;
+            if call.keys.len() > 1 && !link.reach().covers(&call.keys) {
+                topology.keep_lanes_apart();
+                return Err(Failure::KeysApart);
+            }
             let error = match self.run(&link, lane, call, is_guest).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => error,
             };
             match (error.code(), redirection(&error)) {
-                (Some("CROSSSLOT"), _) if call.keys.len() > 1 => {
+                _ if is_cross_slot(&error) && call.keys.len() > 1 => {
                     topology.keep_lanes_apart();
                     return Err(Failure::KeysApart);
                 }

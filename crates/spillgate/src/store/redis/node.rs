@@ -11,10 +11,12 @@ use tokio::sync::{Notify, watch};
 use tokio::time;
 
 use super::link::{Dialler, Link, Task, unavailable};
+use super::reach::Reach;
 use super::url::Address;
 use crate::store::shared::{Failure, within};
 
 const PING_EVERY: Duration = Duration::from_millis(250);
+const MEASURE_PROXY_EVERY: Duration = Duration::from_secs(2);
 /// The pause between attempts to connect, while calls wait for one and while none does.
 const REDIAL_WANTED: Duration = Duration::from_millis(10);
 const REDIAL_IDLE: Duration = Duration::from_millis(500);
@@ -87,11 +89,9 @@ async fn keep(
         attempts.send_modify(|latest| *latest = attempt.clone());
         match attempt {
             Ok(link) => {
-                select(
-                    pin!(link.retired()),
-                    pin!(falls_silent(&link, dialler.patience)),
-                )
-                .await;
+                let silence = pin!(falls_silent(&link, dialler.patience));
+                let watching = pin!(watch_proxy(&link, &dialler));
+                select(pin!(link.retired()), select(silence, watching)).await;
                 link.retire();
             }
             Err(_) => _ = time::timeout(REDIAL_IDLE, wanted.notified()).await,
@@ -110,4 +110,13 @@ async fn falls_silent(link: &Link, patience: Duration) {
             return;
         }
     }
+}
+
+/// A proxy can be given more servers while our connection to it stays open. Never ends.
+async fn watch_proxy(link: &Link, dialler: &Dialler) {
+    while link.is_proxy && link.reach() != Reach::OneKey {
+        time::sleep(MEASURE_PROXY_EVERY).await;
+        let _ = link.measure_reach(&dialler.names).await;
+    }
+    std::future::pending().await
 }

@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{self, Instant};
 
 use super::link::{Dialler, Link, failure, refused, unavailable};
-use super::names::slot_of;
+use super::names::{Names, slot_of};
 use super::node::Node;
 use super::tls::Tls;
 use super::url::{Address, Url};
@@ -67,13 +67,14 @@ impl Layout {
 }
 
 impl Topology {
-    pub fn new(url: Url, timeout: Duration) -> Result<Self, Error> {
+    pub fn new(url: Url, names: Arc<Names>, timeout: Duration) -> Result<Self, Error> {
         let dialler = Dialler {
             login: url.login,
             tls: url.tls.as_ref().map(Tls::new).transpose()?,
             url_host: url.seeds[0].host.clone(),
             login_hint: " (in the URL: USER:PASSWORD@HOST, or :PASSWORD@HOST)",
             patience: timeout.max(LEAST_PATIENCE),
+            names,
         };
         let sentinels = url.sentinels.map(|sentinels| {
             let dialler = Dialler {
@@ -100,7 +101,7 @@ impl Topology {
         self.is_one_server.load(Relaxed) && !self.is_sharded_proxy.load(Relaxed)
     }
 
-    /// The server has refused keys of several lanes in one call.
+    /// The server cannot take keys of several lanes in one call.
     pub fn keep_lanes_apart(&self) {
         self.is_sharded_proxy.store(true, Relaxed);
     }

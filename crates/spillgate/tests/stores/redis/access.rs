@@ -31,7 +31,7 @@ async fn assert_refused(url: &str, cause: &str) {
 }
 
 /// The user as the manual gives it, so that the manual is what is tested.
-fn documented_user() -> String {
+pub fn documented_user() -> String {
     let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/redis.md");
     let manual = std::fs::read_to_string(manual).unwrap();
     let line = manual

@@ -5,6 +5,7 @@
 mod access;
 mod failures;
 mod format;
+mod proxies;
 mod topologies;
 
 use std::slice;
