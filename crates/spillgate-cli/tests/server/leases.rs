@@ -97,10 +97,9 @@ fn a_node_that_is_cut_off_spends_its_lease_and_then_its_share() {
             (peek["degraded"] != true).then_some(())
         });
         stop(server);
-        assert!(
-            (left..=1000 - leased).contains(&left_in(&store)),
-            "{policy}"
-        );
+        // The request that met the cut may have run, as far as the node knows, so it is not charged.
+        let most = 1000 - leased - alone.saturating_sub(1);
+        assert!((left - alone..=most).contains(&left_in(&store)), "{policy}");
     }
 }
 

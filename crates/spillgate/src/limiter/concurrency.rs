@@ -104,6 +104,8 @@ struct Hold {
 struct State {
     /// `None` once someone else is to free the slot.
     receipt: Option<Receipt>,
+    /// A slot in a shared store is also counted on this node, in case the store goes away.
+    own_copy: Option<Receipt>,
     next_renewal: Option<Sleep>,
 }
 
@@ -114,6 +116,7 @@ impl Slot {
             key: request.key,
             state: Mutex::new(State {
                 receipt: None,
+                own_copy: None,
                 next_renewal: None,
             }),
         });
@@ -166,6 +169,10 @@ impl Hold {
         let renewal = Arc::new(Renewal(Arc::downgrade(self))).into();
         let mut state = self.state();
         state.receipt = Some(receipt);
+        if !receipt.degraded && !self.limiter.store().is_memory() {
+            let renew = Op::Renew(state.own_copy.unwrap_or(Receipt::NONE));
+            state.own_copy = self.request().apply_locally(renew).receipt;
+        }
         state.next_renewal = Some(self.limiter.clock().remind(pause, &renewal));
     }
 
@@ -178,6 +185,9 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        if let Some(receipt) = self.state().own_copy {
+            let _ = self.request().apply_locally(Op::Refund(Some(receipt)));
+        }
         if let Some(receipt) = self.take_receipt() {
             (self.request()).give_back(Op::Refund(Some(receipt)), receipt);
         }

@@ -177,6 +177,20 @@ pub async fn outages_change_nothing_for_a_lone_node(server: &impl Stoppable) {
     }
 }
 
+pub async fn a_nodes_slots_count_in_an_outage_and_are_freed_after_it(server: &impl Stoppable) {
+    let store = node(&hasty_builder(), &ManualClock::at(START), server).await;
+    let exports = store.concurrency("exports", 2);
+    let acquire = async || exports.acquire("a").await.unwrap();
+    let (first, second) = (acquire().await.unwrap(), acquire().await.unwrap());
+    freeze(server, &[&store]).await;
+    assert!(acquire().await.is_none());
+    first.release().await;
+    drop(second);
+    assert_eq!(exports.available("a").await.unwrap(), 2);
+    thaw(server, &[&store]).await;
+    assert_eq!(exports.available("a").await.unwrap(), 2);
+}
+
 pub async fn a_debt_is_never_charged_to_a_later_window(server: &impl Stoppable) {
     let clock = ManualClock::at(START);
     let store = node(&hasty_builder(), &clock, server).await;

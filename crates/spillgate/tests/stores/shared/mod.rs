@@ -77,6 +77,7 @@ macro_rules! outage_suite {
             shared::away {
                 nodes_go_on_from_what_they_last_saw
                 outages_change_nothing_for_a_lone_node
+                a_nodes_slots_count_in_an_outage_and_are_freed_after_it
                 a_debt_is_never_charged_to_a_later_window
                 a_late_answer_is_squared_with_what_the_node_decided
                 a_deadline_hurries_one_caller_and_its_charge_still_arrives

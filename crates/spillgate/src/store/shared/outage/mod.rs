@@ -48,8 +48,8 @@ impl Fallback {
         }
     }
 
-    /// Whether the node keeps a copy of this limit's usage, and charges it later. A slot is left
-    /// out because another node may free it at any moment, and a ticket because it is no usage.
+    /// Whether the node keeps a copy of this limit's usage, and charges it later. Slots are left
+    /// out, since other nodes may free theirs at any moment, and tickets, which are no usage.
     fn follows(&self, limit: &Limit) -> bool {
         let is_usage = match limit.role {
             Role::Rate => true,
