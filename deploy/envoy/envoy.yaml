@@ -63,8 +63,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: edge
-                      # Longer than --store-timeout, so that the calls in flight when a shared store
-                      # hangs get the outage policy's answer. The default is 20 ms.
+                      # Spillgate answers within this time, from what it last saw if its store has not
+                      # answered by then. The default of 20 ms leaves a store less time to be exact.
                       timeout: 0.25s
                       # With false, requests pass unlimited while Spillgate is away or refuses the call.
                       failure_mode_deny: false

@@ -14,7 +14,6 @@ mod service;
 mod settings;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::ensure;
 
@@ -25,11 +24,6 @@ use config::Sources;
 pub use grpc::{Guard, listen};
 pub use service::{MAX_MESSAGE_BYTES, Service};
 pub use settings::EnvoySettings;
-
-/// The default of `--store-timeout` beside `--grpc`. Envoy gives up after 20 ms and lets the request
-/// pass, so waiting on for a store that has hung leaves requests unlimited. But to give up as soon
-/// as Envoy does would take a busy store, or one pause of its, for an outage.
-pub const STORE_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// Checks all that the settings say of this service, but its files.
 pub fn guard(loaded: &Loaded) -> anyhow::Result<Option<Guard>> {

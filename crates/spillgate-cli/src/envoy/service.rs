@@ -128,6 +128,10 @@ impl Service {
         &self.shutdown
     }
 
+    pub(super) fn is_in_memory(&self) -> bool {
+        self.gate.store().is_memory()
+    }
+
     /// What health checks report. An outage of the store is no reason to take every node away.
     pub fn is_serving(&self) -> bool {
         !self.shutdown.has_begun() && self.gate.store().is_ready()
@@ -258,13 +262,14 @@ fn validate(request: &Request) -> Result<(), Problem> {
     }
 }
 
-/// The protocol does not mark the calls in which Envoy reports usage after a response, but only a
-/// descriptor's own `hits_addend` can carry such usage.
+/// The protocol does not mark the calls in which Envoy reports usage after a response. So any
+/// amount that could be such usage is charged whatever the answer, as envoyproxy/ratelimit does.
 fn hits(request: &Request, descriptor: &Descriptor) -> Hits {
     let general = request.hits_addend.max(1).into();
     match descriptor.hits_addend {
         own if descriptor.is_negative_hits => Hits::Returned(own.unwrap_or(general)),
-        None => Hits::Asked(general),
+        None if general == 1 => Hits::Asked(1),
+        None => Hits::SpentByCall(general),
         Some(0) => Hits::Probe,
         Some(own) => Hits::Spent(own),
     }

@@ -77,11 +77,7 @@ impl Flags {
             merged = merged.arg(arg);
         }
         let merged = merged.groups(DECLARED.get_groups().cloned());
-        let mut settings =
-            Settings::from_arg_matches(&merged.try_get_matches_from(["spillgate"])?)?;
-        if settings.envoy.grpc.is_some() && !fixed.contains_key("store_timeout") {
-            settings.store.store_timeout = crate::envoy::STORE_TIMEOUT;
-        }
+        let settings = Settings::from_arg_matches(&merged.try_get_matches_from(["spillgate"])?)?;
         let policy = settings.policy.build(file, &settings.envoy)?;
         Ok(Loaded {
             settings,

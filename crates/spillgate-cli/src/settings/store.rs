@@ -26,7 +26,7 @@ pub struct StoreSettings {
     #[arg(long, value_name = "POLICY", default_value = "local")]
     pub on_store_error: OnStoreError,
 
-    /// How long the store may take to answer before it counts as away; with --grpc, 50ms unless given
+    /// How long the store may take to answer before it counts as away
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = positive_duration)]
     pub store_timeout: Duration,
 

@@ -83,17 +83,20 @@ scripts! {
 }
 
 #[test]
-fn the_calls_own_hits_addend_is_all_or_nothing_and_zero_means_one() {
+fn the_calls_own_hits_addend_is_always_charged_unless_it_is_one() {
     let server = serve(LIMITS, &[]);
     for (hits, answer) in [
         (0, "200 ok:4/5 ok:93/100"),
-        (5, "429 over:4/5 ok:86/100"),
-        (4, "200 ok:0/5 ok:79/100"),
+        (1, "200 ok:3/5 ok:86/100"),
+        (2, "200 ok:1/5 ok:79/100"),
+        (2, "429 over:0/5 ok:72/100"),
+        (1, "429 over:0/5 ok:65/100"),
     ] {
         let mut call = call("site=a tokens=a:7");
         call["hits_addend"] = hits.into();
         assert_eq!(ask_json(&server, &call), answer);
     }
+    assert_eq!(ask(&server, "site=a:-2"), "200 ok:1/5");
 }
 
 /// Callers race through `servers` for a limit of 5 and one of 100, and only those admitted are charged.

@@ -3,6 +3,7 @@
 use std::fs;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use spillgate_test_servers::redis;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -20,7 +21,11 @@ fn spillgate_with(args: &[&str]) -> Server {
 
 /// `more` goes at the end of the file, which is Spillgate's cluster.
 fn envoy(server: &Server, token: Option<&str>, more: &str) -> Gateway {
-    let config = shipped("envoy/envoy.yaml")
+    envoy_on(shipped("envoy/envoy.yaml") + more, server, token)
+}
+
+fn envoy_on(config: String, server: &Server, token: Option<&str>) -> Gateway {
+    let config = config
         // A loaded machine must not make Envoy give up.
         .replace("timeout: 0.25s", "timeout: 60s")
         // The application sends each request back, so a test sets the usage by its length.
@@ -29,7 +34,7 @@ fn envoy(server: &Server, token: Option<&str>, more: &str) -> Gateway {
         (3000, Application::start().address),
         (8081, server.address_of(GRPC)),
     ];
-    Gateway::envoy(&(config + more), &ports, token)
+    Gateway::envoy(&config, &ports, token)
 }
 
 fn statuses(envoy: &Gateway, count: usize) -> Vec<u16> {
@@ -84,6 +89,54 @@ fn usage_reported_after_the_response_is_charged_past_the_limit() {
         eventually("the usage", || is_charged().then_some(()));
     }
     assert_eq!(envoy.send(&Request::post("/chat")).status, 429);
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn usage_reported_as_the_calls_own_hits_addend_is_charged_past_the_limit() {
+    const REPORT_3000: &str = r#"http_filters:
+                  - name: report
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+                      default_source_code:
+                        inline_string: |
+                          function envoy_on_response(response)
+                            local state = response:streamInfo():filterState()
+                            state:set("envoy.ratelimit.hits_addend", "envoy.ratelimit.hits_addend", "3000")
+                          end"#;
+    let server = spillgate_with(&[]);
+    let config = shipped("envoy/envoy.yaml")
+        .replace(r#"hits_addend: { format: "%RESP(x-tokens-used)%" }"#, "")
+        .replace("http_filters:", REPORT_3000);
+    let envoy = envoy_on(config, &server, None);
+    let mut probe = call("route=chat,remote_address=127.0.0.1:0");
+    probe["domain"] = "edge".into();
+    for left in [7000, 4000, 1000, 0] {
+        assert_eq!(envoy.send(&Request::post("/chat")).status, 200);
+        let is_charged = || ask_json(&server, &probe).ends_with(&format!(":{left}/10000"));
+        eventually("the usage", || is_charged().then_some(()));
+    }
+    assert_eq!(envoy.send(&Request::post("/chat")).status, 429);
+}
+
+#[test]
+#[ignore = "needs Envoy and Redis: run scripts/test"]
+fn a_store_slower_than_envoy_waits_is_not_away_and_gets_every_charge() {
+    let redis = redis::Server::start();
+    let args = ["--store", &redis.url(), "--store-timeout", "60s"];
+    let (server, other) = (spillgate_with(&args), spillgate_with(&args));
+    let config = shipped("envoy/envoy.yaml").replace("timeout: 0.25s", "timeout: 2s");
+    let envoy = envoy_on(config, &server, None);
+    assert_eq!(statuses(&envoy, 3), [200; 3]);
+    redis.freeze();
+    // Had Envoy given up, all would have passed.
+    assert_eq!(statuses(&envoy, 3), [200, 200, 429]);
+    assert!(server.get("/metrics").body.contains("spillgate_store_up 1"));
+    redis.thaw();
+    let mut probe = call("remote_address=127.0.0.1:0 route=login,remote_address=127.0.0.1:0");
+    probe["domain"] = "edge".into();
+    let is_charged = || ask_json(&other, &probe).ends_with("over:0/5");
+    eventually("the usage", || is_charged().then_some(()));
 }
 
 #[test]

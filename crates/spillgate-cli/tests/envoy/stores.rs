@@ -45,9 +45,11 @@ fn a_store_that_hangs_is_soon_given_up_on() {
         &server,
         "user=a => 200 ok:1/2
          user=a tokens=a:-1 => 200 ok:0/2 ok:100/100
+         tokens=a:9 => 200 ok:91/100
+         tokens=a:-4 => 200 ok:95/100
          user=a => 429 over:0/2",
     );
-    server.process.await_output("no answer within 50ms", 1);
+    server.process.await_output("no answer within 500ms", 1);
     assert_eq!(server.get("/healthcheck").status, 200);
 }
 

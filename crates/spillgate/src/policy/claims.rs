@@ -18,6 +18,8 @@ pub enum Hits {
     Asked(u64),
     /// Units that may have been used already, and so are always charged, into debt if need be.
     Spent(u64),
+    /// As `Spent`, but given for the whole call, so that a rule's `cost` multiplies them.
+    SpentByCall(u64),
     /// Charges nothing, and is over the limit when nothing remains.
     Probe,
     /// Units to give back. Never over the limit.
@@ -43,7 +45,8 @@ impl<'a> Claim<'a> {
     #[inline]
     pub fn new(descriptor: usize, limiter: &'a AsyncLimiter, key: impl Key, hits: Hits) -> Self {
         let cost = match hits {
-            Hits::Asked(units) | Hits::Spent(units) | Hits::Returned(units) => units,
+            Hits::Asked(units) | Hits::Returned(units) => units,
+            Hits::Spent(units) | Hits::SpentByCall(units) => units,
             Hits::Probe => 0,
         };
         Self {
@@ -112,7 +115,7 @@ impl<'a> Claim<'a> {
             Hits::Asked(_) if self.is_shadow => Part::Shadow,
             Hits::Asked(_) if self.is_quota => Part::Quota,
             Hits::Asked(_) => Part::Enforced,
-            Hits::Spent(_) => Part::Spent,
+            Hits::Spent(_) | Hits::SpentByCall(_) => Part::Spent,
             Hits::Probe => Part::Probe,
             Hits::Returned(_) => Part::Returned,
         }
@@ -121,7 +124,7 @@ impl<'a> Claim<'a> {
     fn record(&mut self, decision: Decision) {
         self.decision = decision;
         self.lacks_room = match self.hits {
-            Hits::Asked(_) | Hits::Spent(_) => !decision.is_allowed(),
+            Hits::Asked(_) | Hits::Spent(_) | Hits::SpentByCall(_) => !decision.is_allowed(),
             Hits::Probe => decision.remaining() == 0,
             Hits::Returned(_) => false,
         };

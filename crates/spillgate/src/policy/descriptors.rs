@@ -152,6 +152,7 @@ impl Enforcer {
                 };
                 let hits = match hits {
                     Hits::Asked(units) => Hits::Asked(units.saturating_mul(rule.cost.fixed)),
+                    Hits::SpentByCall(units) => Hits::Spent(units.saturating_mul(rule.cost.fixed)),
                     measured => measured,
                 };
                 for limit in &bound.tiers[tier].limits {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use h2::server::SendResponse;
@@ -32,6 +32,7 @@ const PREFIX_BYTES: usize = 5;
 /// What the unfinished messages of one thread may hold together.
 const MAX_UNFINISHED_BYTES: usize = 64 << 20;
 
+static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 
 /// A gRPC status other than OK.
@@ -87,6 +88,25 @@ pub fn check_head(head: &http::request::Parts) -> Result<(), Failure> {
             "this port takes only POST with the content type application/grpc",
         )),
     }
+}
+
+/// When to answer at the latest, if the caller has said how long it waits. Envoy lets a request pass
+/// unlimited when that runs out, so part of the time is kept for the way there and back.
+pub fn deadline(headers: &HeaderMap) -> Option<Instant> {
+    let (unit, digits) = headers.get(&GRPC_TIMEOUT)?.as_bytes().split_last()?;
+    let count: u32 = str::from_utf8(digits).ok()?.parse().ok()?;
+    let timeout = count
+        * match unit {
+            b'H' => Duration::from_secs(3600),
+            b'M' => Duration::from_secs(60),
+            b'S' => Duration::from_secs(1),
+            b'm' => Duration::from_millis(1),
+            b'u' => Duration::from_micros(1),
+            b'n' => Duration::from_nanos(1),
+            _ => return None,
+        };
+    let kept = (timeout / 4).max(Duration::from_millis(8)).min(timeout / 2);
+    Instant::now().checked_add(timeout - kept)
 }
 
 /// How long, and with how much memory, one thread waits for messages.

@@ -17,6 +17,7 @@ use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::Request;
+use spillgate::Store;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::spawn_local;
 
@@ -167,8 +168,14 @@ impl Server {
         match head.uri.path() {
             "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit" => {
                 self.port.guard.admit(&head.headers)?;
+                let deadline = (!service.is_in_memory()).then(|| call::deadline(&head.headers));
                 let request = call.only_message().await?;
-                call.send(&service.decide(&request, Way::EnvoyGrpc).await?)
+                let decide = || service.decide(&request, Way::EnvoyGrpc);
+                let response = match deadline.flatten() {
+                    Some(deadline) => Box::pin(Store::with_deadline(deadline, decide())).await,
+                    None => decide().await,
+                };
+                call.send(&response?)
             }
             "/grpc.health.v1.Health/Check" => Box::pin(health::check(service, call)).await,
             "/grpc.health.v1.Health/Watch" => Box::pin(health::watch(service, call)).await,
