@@ -120,6 +120,8 @@ pub struct Receipt {
     pub(crate) cost: u64,
     /// The charge was made on this node alone, while its shared store was away.
     pub(crate) degraded: bool,
+    /// It is an estimate for which a token bucket keeps a mark, until a refund names it.
+    pub(crate) is_marked: bool,
 }
 
 impl Receipt {
@@ -133,6 +135,7 @@ impl Receipt {
             level,
             cost,
             degraded: false,
+            is_marked: false,
         }
     }
 

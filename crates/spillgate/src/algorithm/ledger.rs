@@ -1,5 +1,7 @@
 //! The state of the three window algorithms: hits, in order of expiry.
 
+use std::collections::VecDeque;
+
 use super::Machine;
 use super::entries::{Entries, Entry, Many};
 use crate::{Algorithm, Limit, Receipt};
@@ -38,6 +40,17 @@ fn share_entry(limit: &Limit, earlier: u64, later: u64) -> bool {
         .unwrap_or_else(|| later % period * slots)
         % period;
     (later - earlier).saturating_mul(slots) <= into_slot
+}
+
+/// Raises the totals from `index` on or, if they are fewer, lowers those before it.
+fn add_to_count(entries: &mut VecDeque<Entry>, dropped: &mut u64, index: usize, amount: u64) {
+    let (range, change) = if index < entries.len() / 2 {
+        *dropped = dropped.wrapping_sub(amount);
+        (0..index, amount.wrapping_neg())
+    } else {
+        (index..entries.len(), amount)
+    };
+    (entries.range_mut(range)).for_each(|entry| entry.total = entry.total.wrapping_add(change));
 }
 
 impl Ledger {
@@ -168,7 +181,7 @@ impl<E: Entries> Ledger<E> {
     #[inline(always)]
     fn insert(&mut self, limit: &Limit, expiry: u64, cost: u64) {
         let next = self.entries.find(|entry| entry.expiry >= expiry);
-        let total = self.total_before(next);
+        let (total, dropped) = (self.total_before(next), &mut self.dropped);
         self.entries.edit(|entries| {
             let mut index = next;
             if !share_entry(limit, expiry, entries[next].expiry) {
@@ -179,15 +192,13 @@ impl<E: Entries> Ledger<E> {
                     entries.insert(next, Entry { expiry, total });
                 }
             }
-            for entry in entries.range_mut(index..) {
-                entry.total = entry.total.wrapping_add(cost);
-            }
+            add_to_count(entries, dropped, index, cost);
         });
     }
 
-    /// Takes up to `cost` out of one entry, and returns how much that was.
+    /// Takes up to `cost` out of one entry.
     #[inline(always)]
-    fn take(&mut self, index: usize, cost: u64) -> u64 {
+    fn take(&mut self, index: usize, cost: u64) {
         let Entry { expiry, total } = self.entries.get(index);
         let count = total.wrapping_sub(self.total_before(index));
         let (taken, is_newest) = (cost.min(count), index + 1 == self.entries.len());
@@ -207,15 +218,12 @@ impl<E: Entries> Ledger<E> {
         } else {
             self.take_from_within(index, taken, taken == count);
         }
-        taken
     }
 
     #[inline]
     fn take_from_within(&mut self, index: usize, taken: u64, is_all: bool) {
         self.entries.edit(|entries| {
-            for entry in entries.range_mut(index..) {
-                entry.total = entry.total.wrapping_sub(taken);
-            }
+            add_to_count(entries, &mut self.dropped, index, taken.wrapping_neg());
             if is_all {
                 entries.remove(index);
             }
@@ -268,10 +276,17 @@ impl<E: Entries> Machine for Ledger<E> {
         }
     }
 
-    fn refund_newest(&mut self, _: &Limit, at: u64, mut cost: u64) {
-        while cost > 0 && self.entries.newest().expiry > at {
-            cost -= self.take(self.entries.len() - 1, cost);
+    fn refund_newest(&mut self, _: &Limit, at: u64, cost: u64) {
+        let cost = cost.min(self.used_at(at));
+        if cost == 0 {
+            return;
         }
+        let index = (self.entries).find(|entry| self.counted_after(entry.total) < cost);
+        let rest = cost - self.counted_after(self.entries.get(index).total);
+        if index + 1 < self.entries.len() {
+            self.entries.edit(|entries| entries.truncate(index + 1));
+        }
+        self.take(index, rest);
     }
 
     #[inline(always)]

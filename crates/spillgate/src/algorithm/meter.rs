@@ -1,7 +1,7 @@
 //! The state of both buckets: a level that drains.
 
-use super::{HORIZON, MAX_USED, Machine};
-use crate::{Limit, Receipt, Refill};
+use super::{Ask, HORIZON, MAX_USED, Machine, Op, step};
+use crate::{Decision, Limit, Receipt, Refill};
 
 /// What a key has used of a bucket, as of `time`.
 ///
@@ -65,8 +65,14 @@ impl Held {
 }
 
 impl Meter {
+    /// The decision of a step that has left the meter as it is now.
+    pub fn standing(mut self, ask: &Ask, now: u64) -> Decision {
+        let nothing = Ask { cost: 0, ..*ask };
+        step(&mut self, Op::Charge { delay: 0 }, &nothing, now).0
+    }
+
     #[inline(always)]
-    fn advanced(&self, limit: &Limit, to: u64) -> Self {
+    pub(super) fn advanced(&self, limit: &Limit, to: u64) -> Self {
         let mut meter = *self;
         while meter.held.units > 0 && meter.held.release <= to {
             meter = meter.released(limit);
@@ -209,7 +215,7 @@ impl Machine for Meter {
 }
 
 #[inline(always)]
-fn scaled(limit: &Limit, units: u64) -> u128 {
+pub(super) fn scaled(limit: &Limit, units: u64) -> u128 {
     u128::from(units) * u128::from(limit.rate.period)
 }
 
@@ -229,7 +235,7 @@ fn tick_start(limit: &Limit, time: u64) -> u64 {
 }
 
 #[inline(always)]
-fn drained(limit: &Limit, from: u64, to: u64) -> u128 {
+pub(super) fn drained(limit: &Limit, from: u64, to: u64) -> u128 {
     u128::from(tick_start(limit, to) - tick_start(limit, from)) * u128::from(drain_rate(limit))
 }
 

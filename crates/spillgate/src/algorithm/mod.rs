@@ -6,12 +6,14 @@
 
 mod entries;
 mod ledger;
+mod marks;
 mod meter;
 #[cfg(feature = "_shared")]
 mod recall;
 
 pub(crate) use entries::{Entries, One};
 pub(crate) use ledger::Ledger;
+pub(crate) use marks::{Mark, Marks};
 pub(crate) use meter::{Held, Meter};
 #[cfg(feature = "_shared")]
 pub(crate) use recall::Seen;
@@ -78,6 +80,9 @@ pub(crate) struct Patience {
     pub room: u64,
     /// For its turn to leave a leaky bucket.
     pub turn: u64,
+    /// How many requests in it will also wait to be settled, for which a token bucket keeps
+    /// [`Marks`]. It is 0 or 1, unless a set names one key twice.
+    pub estimates: u8,
 }
 
 impl Patience {
@@ -85,12 +90,14 @@ impl Patience {
     pub const NONE: Self = Self {
         room: 0,
         turn: HORIZON,
+        estimates: 0,
     };
 
     pub fn within(self, deadline: u64) -> Self {
         Self {
             room: self.room.min(deadline),
             turn: self.turn.min(deadline),
+            ..self
         }
     }
 }
@@ -123,6 +130,14 @@ pub(crate) enum Op {
     },
     /// Forget the key. The decision describes it as it was.
     Reset,
+}
+
+impl Op {
+    /// Whether it settles or cancels an estimate that has one of a token bucket's [`Marks`].
+    #[cfg(feature = "_shared")]
+    pub fn closes_mark(self) -> bool {
+        matches!(self, Self::Refund(Some(receipt)) | Self::Cancel(receipt) if receipt.is_marked)
+    }
 }
 
 /// What the store must do with the state after a step.
@@ -205,7 +220,10 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
             (false, _) => decision.delay.saturating_sub(behind),
         };
         let (time, level) = state.charge(limit, at, lead, to_charge);
-        decision.receipt = Some(Receipt::new(time, level, ask.cost.min(MAX_USED)));
+        decision.receipt = Some(Receipt {
+            is_marked: ask.patience.estimates > 0,
+            ..Receipt::new(time, level, ask.cost.min(MAX_USED))
+        });
         effect = Effect::Written;
     }
 

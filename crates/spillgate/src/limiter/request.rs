@@ -4,7 +4,7 @@ use std::time::Duration;
 use crate::algorithm::{CALENDAR_WAIT, MAX_WAIT, Op, Patience};
 use crate::rate::micros;
 use crate::store::memory::{Item, Terms};
-use crate::{Limit, Limiter, Receipt};
+use crate::{Algorithm, Limit, Limiter, Receipt};
 
 /// One key under one limiter, with a cost and how long it will wait. Run it by itself, or pass
 /// several to `check_all` or `check_batch`. It holds only a digest of the key.
@@ -22,15 +22,18 @@ pub struct Request<'a, L = Limiter> {
     pub(crate) key: u128,
     pub(crate) cost: u64,
     wait: Wait,
+    /// The microseconds of `wait`.
+    longest: u64,
+    is_estimate: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Wait {
     /// A check will not wait for room, and a waiting call will wait for any time.
     Unstated,
-    AtMost(u64),
+    AtMost,
     /// As `AtMost`, but not for a place in a leaky bucket.
-    InQueueAtMost(u64),
+    InQueueAtMost,
 }
 
 impl<'a, L> Request<'a, L> {
@@ -41,6 +44,8 @@ impl<'a, L> Request<'a, L> {
             key,
             cost: 1,
             wait: Wait::Unstated,
+            longest: 0,
+            is_estimate: false,
         }
     }
 
@@ -56,7 +61,8 @@ impl<'a, L> Request<'a, L> {
     #[inline]
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self {
-            wait: Wait::AtMost(micros(max_wait).min(MAX_WAIT)),
+            wait: Wait::AtMost,
+            longest: micros(max_wait).min(MAX_WAIT),
             ..self
         }
     }
@@ -66,7 +72,8 @@ impl<'a, L> Request<'a, L> {
     #[inline]
     pub fn max_delay(self, max_delay: Duration) -> Self {
         Self {
-            wait: Wait::InQueueAtMost(micros(max_delay).min(MAX_WAIT)),
+            wait: Wait::InQueueAtMost,
+            longest: micros(max_delay).min(MAX_WAIT),
             ..self
         }
     }
@@ -74,7 +81,7 @@ impl<'a, L> Request<'a, L> {
     /// The earliest deadline among these requests, which holds for them all as a set.
     pub(super) fn deadline_of(requests: &[Self]) -> u64 {
         let deadline = |request: &Self| match request.wait {
-            Wait::AtMost(wait) => wait,
+            Wait::AtMost => request.longest,
             _ => u64::MAX,
         };
         requests.iter().map(deadline).min().unwrap_or(u64::MAX)
@@ -84,7 +91,8 @@ impl<'a, L> Request<'a, L> {
     pub(super) fn waiting(self) -> Self {
         match self.wait {
             Wait::Unstated => Self {
-                wait: Wait::AtMost(MAX_WAIT),
+                wait: Wait::AtMost,
+                longest: MAX_WAIT,
                 ..self
             },
             _ => self,
@@ -93,12 +101,17 @@ impl<'a, L> Request<'a, L> {
 
     /// The same request, with this much less time to wait.
     pub(super) fn having_waited(self, time: u64) -> Self {
-        let wait = match self.wait {
-            Wait::Unstated => Wait::Unstated,
-            Wait::AtMost(wait) => Wait::AtMost(wait.saturating_sub(time)),
-            Wait::InQueueAtMost(wait) => Wait::InQueueAtMost(wait.saturating_sub(time)),
-        };
-        Self { wait, ..self }
+        let longest = self.longest.saturating_sub(time);
+        Self { longest, ..self }
+    }
+
+    /// Says whether its charge is to be settled.
+    #[inline(always)]
+    pub(crate) fn estimate(self, is_estimate: bool) -> Self {
+        Self {
+            is_estimate,
+            ..self
+        }
     }
 
     /// What gives back up to this request's cost from the charge that `receipt` names.
@@ -111,16 +124,23 @@ impl<'a, L> Request<'a, L> {
 
     #[inline(always)]
     pub(super) fn patience(&self, limit: &Limit) -> Patience {
+        let none = Patience {
+            // A ledger finds any charge by its receipt alone.
+            estimates: (self.is_estimate && limit.algorithm == Algorithm::TokenBucket).into(),
+            ..Patience::NONE
+        };
+        let wait = self.longest;
         match self.wait {
-            Wait::Unstated => Patience::NONE,
+            Wait::Unstated => none,
             // Nobody knows when a slot will be free.
-            _ if limit.is_concurrency() => Patience::NONE,
-            Wait::InQueueAtMost(turn) if limit.is_leaky() => Patience { room: 0, turn },
-            Wait::AtMost(wait) | Wait::InQueueAtMost(wait) => {
+            _ if limit.is_concurrency() => none,
+            Wait::InQueueAtMost if limit.is_leaky() => Patience { turn: wait, ..none },
+            Wait::AtMost | Wait::InQueueAtMost => {
                 let wait = limit.calendar.map_or(wait, |_| wait.min(CALENDAR_WAIT));
                 Patience {
                     room: wait,
                     turn: wait,
+                    ..none
                 }
             }
         }
@@ -146,26 +166,38 @@ impl<'a, L> Request<'a, L> {
             limiter: &'a L,
             key: u128,
             cost: u64,
-            wait: Wait,
+            (wait, is_estimate): (Wait, bool),
+            longest: u64,
             rare: impl FnOnce(Request<'a, L>) -> R,
         ) -> R {
             let request = Request::new(limiter, key).cost(cost);
-            rare(Request { wait, ..request })
+            rare(Request {
+                wait,
+                longest,
+                is_estimate,
+                ..request
+            })
         }
-        call(self.limiter, self.key, self.cost, self.wait, rare)
+        call(
+            self.limiter,
+            self.key,
+            self.cost,
+            (self.wait, self.is_estimate),
+            self.longest,
+            rare,
+        )
     }
 
     /// The same request, of another limiter on the same store.
     #[inline(always)]
     pub(crate) fn of<M>(self, limiter: &M) -> Request<'_, M> {
-        let Self {
-            key, cost, wait, ..
-        } = self;
         Request {
             limiter,
-            key,
-            cost,
-            wait,
+            key: self.key,
+            cost: self.cost,
+            wait: self.wait,
+            longest: self.longest,
+            is_estimate: self.is_estimate,
         }
     }
 }
@@ -182,7 +214,7 @@ impl<L: fmt::Debug> fmt::Debug for Request<'_, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Request").field("limiter", self.limiter))
             .field("cost", &self.cost)
-            .field("wait", &self.wait)
+            .field("wait", &(self.wait, self.longest))
             .finish_non_exhaustive()
     }
 }

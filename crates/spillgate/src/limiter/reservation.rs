@@ -19,9 +19,8 @@ use crate::{AsyncLimiter, Decision, Decisions, Error, Key, Limit, Limiter, Recei
 /// # Ok::<(), spillgate::Error>(())
 /// ```
 ///
-/// The rest of the estimate goes back as far as it still counts, so never to a later window. A
-/// token bucket takes its refill to have paid for the estimate first, so for slow calls on a busy
-/// key, prefer a window. An excess is charged at the time of settling, into debt if need be. To
+/// If the call cost less than its estimate, the key ends up as if the real cost had been charged
+/// in the first place. An excess is charged at the time of settling, into debt if need be. To
 /// count only failures, reserve 1 and settle at 0 on success.
 #[derive(Debug)]
 #[must_use = "the request may have been rejected"]
@@ -84,9 +83,31 @@ impl<'a, L> Reservation<'a, L> {
             cost: estimate,
             ..
         } = self.request;
+        if let Some(receipt) = self.decision.receipt.filter(|receipt| receipt.is_marked) {
+            return settle_marked(Request::new(limiter, key), estimate, cost, receipt);
+        }
         let Receipt { time, level, .. } = self.decision.receipt.unwrap_or(Receipt::NONE);
         let cost = if self.is_allowed() { cost } else { estimate };
         correct(limiter, key as u64, estimate, cost, time, level)
+    }
+}
+
+#[inline(never)]
+fn settle_marked(request: Request<'_>, estimate: u64, cost: u64, receipt: Receipt) -> u64 {
+    let (rest, op) = (
+        estimate.saturating_sub(cost),
+        receipt.refund(&request.limiter.limit()),
+    );
+    let decision = request.cost(rest).apply(op);
+    match cost.saturating_sub(estimate) {
+        0 if rest == 0 => request.cost(0).peek().remaining,
+        0 => decision.remaining,
+        excess => {
+            request
+                .cost(excess)
+                .apply(Op::Charge { delay: 0 })
+                .remaining
+        }
     }
 }
 
@@ -111,28 +132,35 @@ impl Reservation<'_, AsyncLimiter> {
         if request.limiter.store.is_memory() {
             return Ok(self.settle_in_memory(&request.limiter.local, cost));
         }
-        let correction = request.correction(&request.limiter.limit(), decision.receipt, cost);
+        let correction = request.settling(decision.receipt, cost);
         let correction = correction.filter(|_| decision.is_allowed());
         let (request, op) = correction.unwrap_or((request.cost(0), Op::Peek));
         Ok(request.apply(op).await?.remaining)
     }
 }
 
+impl Request<'_, AsyncLimiter> {
+    /// The [`correction`](Self::correction) of this request's charge. If that is no refund, a mark
+    /// that the charge has is taken away here, and the caller need not wait for it.
+    pub(crate) fn settling(self, receipt: Option<Receipt>, cost: u64) -> Option<(Self, Op)> {
+        let limit = self.limiter.limit();
+        if let Some(receipt) = receipt.filter(|receipt| receipt.is_marked && cost >= self.cost) {
+            self.cost(0).give_back(receipt.refund(&limit), receipt);
+        }
+        self.correction(&limit, receipt, cost)
+    }
+}
+
 impl<L> Request<'_, L> {
     /// What turns this request's charge into one of `cost`, if anything must.
     #[inline(always)]
-    pub(crate) fn correction(
-        self,
-        limit: &Limit,
-        receipt: Option<Receipt>,
-        cost: u64,
-    ) -> Option<(Self, Op)> {
+    fn correction(self, limit: &Limit, receipt: Option<Receipt>, cost: u64) -> Option<(Self, Op)> {
         let op = match cost.cmp(&self.cost) {
             std::cmp::Ordering::Less => receipt?.refund(limit),
             std::cmp::Ordering::Equal => return None,
             std::cmp::Ordering::Greater => Op::Charge { delay: 0 },
         };
-        Some((self.cost(cost.abs_diff(self.cost)), op))
+        Some((self.cost(cost.abs_diff(self.cost)).estimate(false), op))
     }
 }
 
@@ -157,7 +185,7 @@ impl Limiter {
     #[inline(always)]
     pub fn reserve(&self, key: impl Key, estimate: u64) -> Result<Reservation<'_>, Error> {
         self.limit().ensure_settleable()?;
-        let request = self.request(key).cost(estimate);
+        let request = self.request(key).cost(estimate).estimate(true);
         let decision = request.check();
         Ok(Reservation { request, decision })
     }
@@ -182,6 +210,7 @@ impl Limiter {
         requests: [Request<'_>; N],
     ) -> Result<[Reservation<'_>; N], Error> {
         (requests.iter()).try_for_each(|it| it.limiter.limit().ensure_settleable())?;
+        let requests = requests.map(|request| request.estimate(true));
         Ok(Reservation::each(requests, &Self::check_all(&requests)?))
     }
 }
@@ -199,7 +228,7 @@ impl AsyncLimiter {
             let request = request.of(self);
             return Ok(Reservation { request, decision });
         }
-        let request = self.request(key).cost(estimate);
+        let request = self.request(key).cost(estimate).estimate(true);
         if self.is_leased() {
             let [reservation] = Box::pin(Self::reserve_all([request])).await?;
             return Ok(reservation);
@@ -214,6 +243,7 @@ impl AsyncLimiter {
         requests: [Request<'_, Self>; N],
     ) -> Result<[Reservation<'_, Self>; N], Error> {
         (requests.iter()).try_for_each(|it| it.limiter.limit().ensure_settleable())?;
+        let requests = requests.map(|request| request.estimate(true));
         let manner = Manner {
             needs_receipts: true,
             ..Manner::of(Op::Check)

@@ -107,6 +107,7 @@ fn merge(member: &mut Item, item: &Item) {
     member.cost = member.cost.saturating_add(item.cost);
     member.patience.room = member.patience.room.min(item.patience.room);
     member.patience.turn = member.patience.turn.min(item.patience.turn);
+    member.patience.estimates += item.patience.estimates;
     if item.terms.limit.capacity < member.terms.limit.capacity {
         member.terms = item.terms;
     }

@@ -204,11 +204,16 @@ impl Enforcer {
             (None, Tier::Unlimited) => Standing::Exempt,
             (None, Tier::Limited(tier)) => {
                 let tier = &self.rules[met.index].tiers[tier];
+                let is_estimate = charges.is_for_a_ticket
+                    || met.rule.counted.is_some()
+                    || met.rule.settled_by.is_some();
+                let is_estimate = is_estimate && charges.opens_tab;
+                let requests = requests(tier, met, mode).map(|it| it.estimate(is_estimate));
                 if is_shadow {
-                    charges.shadow.extend(requests(tier, met, mode));
+                    charges.shadow.extend(requests);
                     Standing::Shadow(tier)
                 } else {
-                    requests(tier, met, mode).for_each(|request| charges.enforced.push(request));
+                    requests.for_each(|request| charges.enforced.push(request));
                     charges.may_hold |= tier.may_hold;
                     Standing::Enforced(tier)
                 }

@@ -231,7 +231,7 @@ impl Line {
     ) -> Result<(), Error> {
         self.is_open = false;
         let request = Request::new(limiter, self.key).cost(self.cost);
-        let correction = request.correction(&limiter.limit(), self.decision.receipt, cost);
+        let correction = request.settling(self.decision.receipt, cost);
         let evidence = (is_judged && cost > 0)
             .then(|| limiter.evidence())
             .flatten();

@@ -107,3 +107,22 @@ fn racing_threads_never_hold_more_than_the_slots() {
     assert!((1..=2).contains(&most.into_inner()));
     assert_eq!(block_on(limit.available("a")).unwrap(), 2);
 }
+
+#[test]
+fn a_bucket_takes_room_for_marks_only_while_estimates_are_open() {
+    let clock = ManualClock::at(Duration::from_secs(1));
+    let store = spillgate::MemoryStore::builder().clock(&clock).build();
+    let tokens = store.limiter("tokens", Limit::token_bucket(Rate::per_minute(60_000)));
+    tokens.reserve("a", 100).unwrap().settle(100);
+    let before = store.stats().bytes;
+    let open = Vec::from_iter((0..500).map(|_| {
+        clock.advance(Duration::from_micros(1));
+        tokens.reserve("a", 100).unwrap()
+    }));
+    assert!(store.stats().bytes > before + 500 * 16);
+    for (estimate, cost) in open.into_iter().zip([0, 100, 101, 0].into_iter().cycle()) {
+        estimate.settle(cost);
+    }
+    assert_eq!(store.stats().bytes, before);
+    assert_eq!(tokens.peek("a").remaining(), 60_000 - 100 - 125 * 201);
+}

@@ -284,3 +284,31 @@ fn a_way_in_that_sees_no_response_refuses_such_rules() {
         assert_eq!(site.status(&request("/b")), 200);
     }
 }
+
+#[test]
+fn a_bucket_is_charged_only_what_slow_calls_cost() {
+    for (rule, real) in [
+        (
+            "limit = '60000/min'\ncost = 4000\nsettle = 'header:x-used'",
+            100,
+        ),
+        ("limit = '15/min'\ncount = { status = 401 }", 0),
+    ] {
+        let site = Site::new(&format!(
+            "[[rule]]\nname = 'r'\nalgorithm = 'token-bucket'\n{rule}"
+        ));
+        let (full, mut open) = (site.left(), Vec::new());
+        // Five calls a second, each of which takes two.
+        for _ in 0..70 {
+            site.clock.advance(std::time::Duration::from_millis(200));
+            open.push(site.begin().ok().expect("it is within the limit"));
+            if open.len() > 10 {
+                open.remove(0).answer(200, &[("x-used", "100")], None);
+            }
+        }
+        for call in open {
+            call.answer(200, &[("x-used", "100")], None);
+        }
+        assert_eq!(site.left(), full - real, "{rule}");
+    }
+}

@@ -216,3 +216,20 @@ fn a_leaky_bucket_can_stand_beside_an_estimate_but_not_be_one() {
         [4, 9600]
     );
 }
+
+#[test]
+fn a_bucket_is_charged_only_what_slow_calls_cost() {
+    let site =
+        Site::new("[[rule]]\nname = 'tokens'\nalgorithm = 'token-bucket'\nlimit = '60000/min'");
+    let mut open = Vec::new();
+    // Five calls a second, each of which takes two.
+    for _ in 0..70 {
+        site.clock.advance(std::time::Duration::from_millis(200));
+        open.push(site.ticket(&[("tokens", Some(4000))]));
+        if open.len() > 10 {
+            assert!(site.settle(&open.remove(0), 100).unwrap());
+        }
+    }
+    assert!(open.iter().all(|ticket| site.settle(ticket, 100).unwrap()));
+    assert_eq!(site.remaining("tokens", "a"), 59_900);
+}

@@ -23,6 +23,7 @@ const ESTIMATE: u8 = 1;
 const IN_DOUBT: u8 = 2;
 const RECEIPT: u8 = 4;
 const DEGRADED: u8 = 8;
+const MARKED: u8 = 16;
 
 pub(super) struct Ticket {
     pub entries: Vec<Entry>,
@@ -109,6 +110,7 @@ impl Entry {
             (IN_DOUBT, self.is_in_doubt),
             (RECEIPT, self.receipt.is_some()),
             (DEGRADED, self.receipt.is_some_and(|it| it.degraded)),
+            (MARKED, self.receipt.is_some_and(|it| it.is_marked)),
         ];
         out.push(
             flags
@@ -135,6 +137,7 @@ impl Entry {
             let time = u64::from_be_bytes(take(bytes)?);
             receipt = Some(Receipt {
                 degraded: flags & DEGRADED != 0,
+                is_marked: flags & MARKED != 0,
                 ..Receipt::new(time, u128::from_be_bytes(take(bytes)?), cost)
             });
         }
@@ -176,5 +179,11 @@ mod tests {
         }];
         assert_eq!(Ticket::new([8, 9], false, entries.clone()).text(), TEXT);
         assert_eq!(Ticket::read(TEXT).unwrap().entries, entries);
+
+        let mut marked = entries;
+        marked[0].receipt.as_mut().unwrap().is_marked = true;
+        let ticket = Ticket::new([8, 9], false, marked.clone());
+        assert_eq!(ticket.content[58], 0b1_0101);
+        assert_eq!(Ticket::read(&ticket.text()).unwrap().entries, marked);
     }
 }

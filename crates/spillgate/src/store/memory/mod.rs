@@ -2,6 +2,7 @@
 
 mod block;
 mod digest;
+mod marked;
 mod rank;
 mod record;
 mod room;
@@ -208,6 +209,7 @@ impl MemoryStore {
         let now = now(&self.0.clock);
         let room = &self.0.room;
         let place = match shard.brief.find(digest) {
+            Some(index) if patience.estimates > 0 => Place::Brief(index),
             Some(index) => match shard.apply_to_brief(&op, index, terms, (cost, patience), now) {
                 Some(decision) => return decision,
                 None => Place::Brief(index),

@@ -2,7 +2,7 @@
 
 use super::table::Slot;
 use crate::Limit;
-use crate::algorithm::{Entries, Ledger, Machine, Meter, One};
+use crate::algorithm::{Entries, Ledger, Machine, Marks, Meter, One};
 
 pub(super) const TIME_BITS: u32 = 53;
 const AMOUNT_BITS: u32 = 56;
@@ -88,7 +88,7 @@ pub(super) struct Full {
 pub(super) enum State {
     Ledger(Ledger),
     /// A meter cannot tell when it will be empty without its limit.
-    Meter(Box<(Meter, Limit)>),
+    Meter(Box<(Meter, Limit, Marks)>),
 }
 
 impl Default for State {
@@ -115,6 +115,11 @@ impl Full {
             state,
             capacity_and_epoch: with_epoch(capacity, 0),
         }
+    }
+
+    #[inline(always)]
+    pub fn has_marks(&self) -> bool {
+        matches!(&self.state, State::Meter(boxed) if !boxed.2.list().is_empty())
     }
 
     /// The capacity of its limit.
@@ -164,7 +169,7 @@ impl Packed for Meter {
 
 impl Recorded for Meter {
     fn into_full(self, limit: &Limit) -> State {
-        State::Meter(Box::new((self, *limit)))
+        State::Meter(Box::new((self, *limit, Marks::default())))
     }
 
     #[inline(always)]
@@ -286,7 +291,7 @@ impl Record for Full {
     fn heap_bytes(&self) -> usize {
         match &self.state {
             State::Ledger(ledger) => ledger.heap_bytes(),
-            State::Meter(boxed) => size_of_val(&**boxed),
+            State::Meter(boxed) => size_of_val(&**boxed) + boxed.2.heap_bytes(),
         }
     }
 

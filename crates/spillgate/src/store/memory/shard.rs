@@ -41,6 +41,8 @@ pub(super) struct Shard {
     pub changes: u32,
     /// Recency is counted in new keys, not in time, so that it keeps pace with any flood.
     pub epoch: u8,
+    /// Until it has, no key need be searched for them.
+    pub has_had_marks: bool,
     pub brief: Table<Brief>,
     pub full: Table<Full>,
     arrivals_this_epoch: u32,
@@ -163,6 +165,9 @@ impl Shard {
     #[inline(always)]
     pub fn apply(&mut self, place: Place, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
         if item.terms.limit.algorithm.is_bucket() {
+            if item.patience.estimates > 0 || self.has_marks(place, item.digest) {
+                return self.apply_with_marks(place, op, item, now, room);
+            }
             self.apply_to::<Meter>(place, op, item, now, room)
         } else {
             self.apply_to::<Ledger>(place, op, item, now, room)
@@ -170,7 +175,7 @@ impl Shard {
     }
 
     #[inline(always)]
-    fn apply_to<M: Recorded>(
+    pub fn apply_to<M: Recorded>(
         &mut self,
         place: Place,
         op: Op,
@@ -286,11 +291,12 @@ impl Shard {
     pub fn add_full(&mut self, record: Full, now: u64, room: &Room) {
         room.make(self, |shard| &mut shard.full, now);
         room.account(0, record.heap_bytes());
+        self.has_had_marks |= record.has_marks();
         self.full.insert(record);
     }
 
     #[cold]
-    fn remove_full(&mut self, index: usize, room: &Room) {
+    pub fn remove_full(&mut self, index: usize, room: &Room) {
         room.account(self.full.remove(index).heap_bytes(), 0);
     }
 }

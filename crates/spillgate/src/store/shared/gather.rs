@@ -344,8 +344,7 @@ impl Gatherer {
         let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
         self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);
         Box::pin(async move {
-            let reply = this.backend.call(lane, &call).await?;
-            let (answered, answers) = plan.read(&reply).map_err(Failure::InDoubt)?;
+            let (answered, answers) = plan.run(&*this.backend, lane, call).await?;
             if let Now::About(_) = now {
                 let Skew(skew) = this.skew(lane).after(asked, answered, this.clock.now());
                 this.skews[lane].store(skew, Relaxed);

@@ -13,6 +13,7 @@ mod lease;
 mod outage;
 mod outcome;
 mod remembered;
+mod reply;
 pub(super) mod wire;
 
 use std::sync::atomic::Ordering::Relaxed;

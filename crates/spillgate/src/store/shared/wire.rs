@@ -12,14 +12,21 @@
 //!                         for a calendar, then u16 edges, and u56 each: where its windows meet
 //!          for each step: u16 key, u16 ask (both from 1), u16 times, u8 size of the set that starts
 //!                         here, or 0 within one
-//! reply    u56 time
+//! reply    if the last steps were not run:  u8 255, u16 how many
+//!          u56 time
 //!          for each key:  u8 0 (a ledger, or no state), or 255 (damaged), or the meter as it was:
 //!                         u8 1, u56 time, whole, fraction;  or u8 2, the same, u56 held, release;
 //!                         or u8 6, the same as 2, u56 held for later, later release
 //!          for each step on a ledger, unless its set has a damaged key:
 //!                         u16 times charged, then u56 each: retry (2^53 - 1 for never), delay,
 //!                         used, reset after, next unit after, receipt time
+//!          or, if it settles an estimate on a meter, that meter as it then is
 //! ```
+//!
+//! An op has 128 added if it makes or names one of a token bucket's marks. `slots` is then the number
+//! of estimates. Marks stay in the store, which is why it must say what settling came to.
+//!
+//! A store stops between steps once it has done a few milliseconds' work, so that it can serve others.
 //!
 //! A meter is small enough to send whole, and its decisions are worked out here, by the same code
 //! as in memory. That keeps the arithmetic of answers off the store's one thread. A step runs
@@ -29,15 +36,15 @@
 use foldhash::{HashMap, HashMapExt};
 use smallvec::{SmallVec, smallvec};
 
-use super::{LANES, Members};
+use super::reply::Reader;
+use super::{Backend, Failure, LANES, Members};
 use crate::algorithm::{self, Ask, CALENDAR_WAIT, Effect, MAX_USED, Meter, Op, all_or_nothing};
-use crate::decision::NEVER;
 use crate::rate::DAY;
 use crate::{Algorithm, Decision, Error, Limit, Receipt, Refill};
 
 pub(super) const DAMAGED: &str = "a key in the store holds a value that this version cannot read";
 
-const LARGEST: u64 = (1 << 53) - 1;
+pub(super) const LARGEST: u64 = (1 << 53) - 1;
 
 /// Names one key's state under one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -119,6 +126,7 @@ pub(super) struct Plan {
     steps: Vec<Step>,
     /// For each member of each job, its step and which of that step's `times` it is.
     places: Vec<(usize, u16)>,
+    now: Now,
 }
 
 impl Call {
@@ -128,6 +136,7 @@ impl Call {
             orders: Vec::new(),
             steps: Vec::with_capacity(jobs.len()),
             places: Vec::with_capacity(jobs.len()),
+            now,
         };
         let mut keys = Vec::with_capacity(jobs.len());
         let mut indices = HashMap::with_capacity(jobs.len());
@@ -154,7 +163,7 @@ impl Call {
         (
             Self {
                 keys,
-                request: plan.request(now),
+                request: plan.request(&plan.steps),
             },
             plan,
         )
@@ -167,6 +176,7 @@ impl Plan {
             && order.op == Op::Check
             && order.ask.cost > 0
             && order.ask.patience.room == 0
+            && order.ask.patience.estimates == 0
             && order.min_delay == 0;
         // Most requests repeat one of a few recent orders.
         let known = self
@@ -199,15 +209,15 @@ impl Plan {
         }
     }
 
-    fn request(&self, now: Now) -> Vec<u8> {
-        let (manual, now) = match now {
+    fn request(&self, steps: &[Step]) -> Vec<u8> {
+        let (manual, now) = match self.now {
             Now::Manual(now) => (now + 1, now),
             Now::About(now) => (0, now),
         };
-        let mut out = Vec::with_capacity(16 + 8 * self.steps.len() + 74 * self.orders.len());
+        let mut out = Vec::with_capacity(16 + 8 * steps.len() + 74 * self.orders.len());
         put_u56(&mut out, manual);
         out.extend((self.orders.len() as u16).to_be_bytes());
-        out.extend((self.steps.len() as u16).to_be_bytes());
+        out.extend((steps.len() as u16).to_be_bytes());
         out.extend(self.keys.iter().map(|(limit, _)| match limit.algorithm {
             Algorithm::TokenBucket | Algorithm::LeakyBucket => 0,
             Algorithm::FixedWindow | Algorithm::SlidingCounter if limit.slots <= 100 => 1,
@@ -221,7 +231,7 @@ impl Plan {
                 write_edges(&mut out, window_at, now, furthest.unwrap_or(0));
             }
         }
-        for step in &self.steps {
+        for step in steps {
             for field in [step.key as u16 + 1, step.order as u16 + 1, step.times] {
                 out.extend(field.to_be_bytes());
             }
@@ -230,13 +240,29 @@ impl Plan {
         out
     }
 
-    /// Returns the store's time, and the answer to each member of each job, in order.
-    pub fn read(&self, reply: &[u8]) -> Result<(u64, Vec<Option<Decision>>), Error> {
-        let mut reply = Reader(reply);
-        let now = reply.u56();
-        let by_step = now.and_then(|now| self.read_steps(now, &mut reply));
-        let (now, by_step) = (now.zip(by_step).filter(|_| reply.0.is_empty()))
-            .ok_or_else(|| Error::store("the store sent a reply that cannot be read"))?;
+    /// Makes the call, in as many trips as the store needs. Returns the store's time, and the answer
+    /// to each member of each job, in order.
+    pub async fn run(
+        &self,
+        backend: &dyn Backend,
+        lane: usize,
+        mut call: Call,
+    ) -> Result<(u64, Vec<Option<Decision>>), Failure> {
+        let (mut steps, mut by_step) = (&self.steps[..], Vec::with_capacity(self.places.len()));
+        let mut reply = backend.call(lane, &call).await?;
+        let now = loop {
+            let now;
+            (now, steps) = self.read(&reply, steps, &mut by_step).ok_or_else(|| {
+                Failure::InDoubt(Error::store("the store sent a reply that cannot be read"))
+            })?;
+            if steps.is_empty() {
+                break now;
+            }
+            call.request = self.request(steps);
+            // Whatever goes wrong now, part of the call has run.
+            let rest = backend.call(lane, &call).await;
+            reply = rest.map_err(|failure| Failure::InDoubt(failure.into()))?;
+        };
         let starts: Vec<usize> = (self.steps.iter())
             .scan(0, |start, step| {
                 Some(std::mem::replace(start, *start + usize::from(step.times)))
@@ -246,19 +272,27 @@ impl Plan {
         Ok((now, self.places.iter().map(answer).collect()))
     }
 
-    /// An answer for each of the `times` of each step.
-    fn read_steps(&self, now: u64, reply: &mut Reader<'_>) -> Option<Vec<Option<Decision>>> {
+    /// Adds an answer for each of the `times` of each step that was run. Returns the store's time,
+    /// and the steps that were not.
+    fn read<'s>(
+        &self,
+        reply: &[u8],
+        sent: &'s [Step],
+        answers: &mut Vec<Option<Decision>>,
+    ) -> Option<(u64, &'s [Step])> {
+        let mut reply = Reader(reply);
+        let run = sent.len().checked_sub(reply.steps_left()?)?;
+        let (mut steps, left) = sent.split_at(run);
+        let now = reply.u56()?;
         // `None` is damaged. Ledgers get a meter that is never used.
         let mut meters: Vec<Option<Meter>> = self
             .keys
             .iter()
             .map(|(limit, _)| reply.meter(limit))
             .collect::<Option<_>>()?;
-        let mut answers = Vec::with_capacity(self.places.len());
-        let mut steps = &self.steps[..];
         while let Some(first) = steps.first() {
             let set;
-            (set, steps) = steps.split_at(first.set_size.into());
+            (set, steps) = steps.split_at_checked(first.set_size.into())?;
             let Order { op, ask, min_delay } = &self.orders[first.order];
             if *op == Op::Reset {
                 meters[first.key].get_or_insert_default();
@@ -283,6 +317,13 @@ impl Plan {
                     each.collect()
                 });
                 answers.extend(decisions.into_iter().map(Some));
+            } else if matches!(op, Op::Refund(_))
+                && op.closes_mark()
+                && ask.limit.algorithm == Algorithm::TokenBucket
+            {
+                let meter = reply.meter(&ask.limit)??;
+                meters[first.key] = Some(meter);
+                answers.push(Some(meter.standing(ask, now)));
             } else if ask.limit.algorithm.is_bucket() {
                 answers.extend(
                     (0..first.times).map(|_| Some(replay(&mut meters[first.key], *op, ask, now))),
@@ -292,7 +333,7 @@ impl Plan {
                 answers.extend((0..first.times).map(|nth| Some(report.decision(ask, nth))));
             }
         }
-        Some(answers)
+        (reply.0.is_empty() && (run > 0 || left.is_empty())).then_some((now, left))
     }
 }
 
@@ -354,8 +395,17 @@ impl Order {
             (Algorithm::TokenBucket, Refill::Interval) => 5,
             (Algorithm::LeakyBucket, _) => 6,
         };
+        let estimates = match self.op {
+            _ if limit.algorithm != Algorithm::TokenBucket => 0,
+            Op::Check | Op::Charge { .. } => patience.estimates,
+            op => op.closes_mark().into(),
+        };
+        let (op, slots) = match estimates {
+            0 => (op, limit.slots),
+            _ => (op + 128, estimates.into()),
+        };
         out.extend([op, algorithm]);
-        out.extend(limit.slots.to_be_bytes());
+        out.extend(slots.to_be_bytes());
         let period = u128::from(limit.rate.period);
         for field in [
             limit.rate.count,
@@ -390,92 +440,4 @@ fn write_edges(out: &mut Vec<u8>, window_at: impl Fn(u64) -> (u64, u64), now: u6
 
 fn put_u56(out: &mut Vec<u8>, value: u64) {
     out.extend_from_slice(&value.to_be_bytes()[1..]);
-}
-
-/// A ledger after a step.
-struct Report {
-    times_charged: u16,
-    retry_after: u64,
-    delay: u64,
-    used: u64,
-    reset_after: u64,
-    next_unit_after: u64,
-    receipt_time: u64,
-}
-
-impl Report {
-    /// Requests that were charged together differ only in what was left after each.
-    fn decision(&self, ask: &Ask, nth: u16) -> Decision {
-        let charged = nth < self.times_charged;
-        let charged_later = u64::from(self.times_charged.saturating_sub(nth + 1));
-        let used = self
-            .used
-            .saturating_sub(charged_later.saturating_mul(ask.cost));
-        Decision {
-            remaining: ask.limit.capacity.saturating_sub(used),
-            retry_after: match self.retry_after {
-                _ if charged => 0,
-                LARGEST => NEVER,
-                retry_after => retry_after,
-            },
-            reset_after: self.reset_after,
-            next_unit_after: self.next_unit_after,
-            delay: self.delay,
-            receipt: charged.then(|| Receipt::new(self.receipt_time, 0, ask.cost.min(MAX_USED))),
-            degraded: false,
-        }
-    }
-}
-
-/// Each read gives `None` if the reply is cut short or out of range.
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (bytes, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(*bytes)
-    }
-
-    fn u56(&mut self) -> Option<u64> {
-        let mut bytes = [0; 8];
-        bytes[1..].copy_from_slice(&self.take::<7>()?);
-        Some(u64::from_be_bytes(bytes)).filter(|value| *value <= LARGEST)
-    }
-
-    fn meter(&mut self, limit: &Limit) -> Option<Option<Meter>> {
-        let mut meter = Meter::default();
-        match self.take()? {
-            [0] => {}
-            [255] => return Some(None),
-            [form @ (1 | 2 | 6)] => {
-                meter.time = self.u56()?;
-                meter.level = u128::from(self.u56()?) * u128::from(limit.rate.period)
-                    + u128::from(self.u56()?);
-                let held = &mut meter.held;
-                if form >= 2 {
-                    held.units = self.u56()?;
-                    held.release = self.u56().filter(|release| *release >= meter.time)?;
-                }
-                if form == 6 {
-                    held.later = self.u56().filter(|later| *later <= held.units)?;
-                    held.later_release = self.u56().filter(|release| *release >= held.release)?;
-                }
-            }
-            _ => return None,
-        }
-        Some(Some(meter))
-    }
-
-    fn report(&mut self) -> Option<Report> {
-        Some(Report {
-            times_charged: u16::from_be_bytes(self.take()?),
-            retry_after: self.u56()?,
-            delay: self.u56()?,
-            used: self.u56()?,
-            reset_after: self.u56()?,
-            next_unit_after: self.u56()?,
-            receipt_time: self.u56()?,
-        })
-    }
 }

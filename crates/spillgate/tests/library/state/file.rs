@@ -75,7 +75,7 @@ fn an_unusable_file_is_set_aside_and_never_over_an_earlier_one() {
     let files = [
         (b"notes".to_vec(), ErrorKind::InvalidData),
         (Vec::new(), ErrorKind::InvalidData),
-        (altered(|bytes| bytes[16] = 2), ErrorKind::Unsupported),
+        (altered(|bytes| bytes[16] = 3), ErrorKind::Unsupported),
     ];
     let kept = files.map(|(bytes, kind)| {
         fs::write(&path, &bytes).unwrap();

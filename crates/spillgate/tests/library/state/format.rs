@@ -112,6 +112,28 @@ fn the_bytes_are_as_documented() {
 }
 
 #[test]
+fn a_buckets_marks_are_saved_in_version_2() {
+    let clock = ManualClock::at(Duration::from_micros(1000));
+    let store = store_on(&clock);
+    let tokens = store.limiter("api", limit(TokenBucket, "5/s"));
+    let _ = tokens.reserve("alice", 2);
+    clock.advance(Duration::from_micros(7));
+    let _ = (tokens.reserve("alice", 1), tokens.reserve("alice", 1));
+    #[rustfmt::skip]
+    let after_the_digest = [
+        0, 0, 3, 5, 0xc0, 0x84, 0x3d, 5, 60, 0,     // charged just now, under its own limit
+        0xdd, 0x91, 0xf4, 0x01, 0, 0,               // level 3,999,965, nothing held
+        4, 2,                                       // two marks
+        0xe8, 0x07, 0xdd, 0x88, 0x7a, 0, 1,         // at 1,000 µs: 1,999,965, for one estimate
+        7, 0x80, 0x89, 0x7a, 0, 2,                  // 7 µs later: 2,000,000 more, for two
+    ];
+    let bytes = saved(&store);
+    assert_eq!(bytes[16], 2);
+    assert_eq!(bytes[HEADER_BYTES + 17..bytes.len() - 12], after_the_digest);
+    assert_eq!(saved(&load(&bytes, &clock).unwrap().0), bytes);
+}
+
+#[test]
 fn no_key_or_name_is_saved() {
     let contains = |text: &str| (VERSION_1.windows(text.len())).any(|part| part == text.as_bytes());
     assert!(contains("spillgate"));
@@ -136,10 +158,10 @@ fn any_flipped_bit_cut_or_addition_is_damage() {
 
 #[test]
 fn a_newer_version_is_not_called_damage() {
-    let error = load(&altered(|bytes| bytes[16] = 2), &clock()).unwrap_err();
+    let error = load(&altered(|bytes| bytes[16] = 3), &clock()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(
-        error.to_string().contains("format 2, of a newer"),
+        error.to_string().contains("format 3, of a newer"),
         "{error}"
     );
 }

@@ -7,6 +7,7 @@ pub mod calendars;
 pub mod concurrency;
 pub mod operations;
 pub mod sets;
+pub mod settling;
 pub mod waiting;
 
 /// Makes a test of each listed function, and passes it `$argument`.
@@ -97,6 +98,13 @@ macro_rules! behaviour_suite {
                 one_deadline_holds_for_the_whole_set
                 one_users_burst_costs_a_shared_limit_only_what_passed
                 racing_sets_never_exceed_either_limit
+            }
+            behaviour::settling {
+                slow_calls_at_half_the_limit_are_never_rejected
+                more_estimates_than_a_key_has_marks_lose_little
+                settling_leaves_a_bucket_as_the_real_costs_would_have
+                other_refunds_take_nothing_from_an_estimate
+                an_estimate_that_waited_for_another_limit_is_settled_in_full
             }
             behaviour::waiting {
                 waiters_leave_in_order_at_the_earliest_time

@@ -108,7 +108,7 @@ impl Inspector {
         held
     }
 
-    /// Runs `put HEX` or `text WORD` on a state or one of its pages.
+    /// Runs `put HEX`, `text WORD` or `remove` on a state or one of its pages.
     pub async fn set(&self, key: &str, request: &str) {
         let lane = u16::from_str_radix(&key[31..32], 16).unwrap();
         self.ask(lane * LANE_SPACING, key, request).await;

@@ -1,6 +1,7 @@
 //! Hazelcast, on real members. Tests that leave the members as they were share one cluster.
 
 mod inspector;
+mod long_logs;
 mod members;
 mod stored;
 
@@ -36,12 +37,18 @@ tests! { [#[ignore = "needs Java and Maven: run scripts/test"]] &CLUSTER;
     hazelcast::stored {
         stored_values_never_change
         a_bucket_with_two_releases_never_changes
+        a_bucket_with_marks_never_changes
         a_damaged_value_affects_its_key_alone
         a_decision_on_a_long_log_writes_little
         every_entry_outlives_its_usage_by_seconds
         idle_entries_expire_and_live_ones_never_early
         a_repeated_or_overtaken_call_charges_nothing
         a_decision_takes_at_most_one_round_trip
+    }
+    hazelcast::long_logs {
+        a_folded_log_never_changes
+        old_hits_are_refunded_at_once_with_few_writes
+        a_folded_log_is_exact_once_its_old_pages_have_expired
     }
     hazelcast::members {
         a_wrong_cluster_name_is_refused

@@ -158,6 +158,26 @@ pub async fn a_bucket_with_two_releases_never_changes(cluster: &Cluster) {
     }
 }
 
+/// Form 7, which a bucket has only while estimates are open.
+pub async fn a_bucket_with_marks_never_changes(cluster: &Cluster) {
+    let key = "a965b044ba6e0237fe0a68b025c4aabb9dc04e882948bd2f";
+    let (bed, inspector) = bed(cluster, "marks").await;
+    let tokens = bed.limiter(limit(TokenBucket, "10/min"));
+    let first = tokens.reserve("alice", 2).await.unwrap();
+    bed.at(2.0);
+    let second = tokens.reserve("alice", 2).await.unwrap();
+    let meter = "010663f6d252a4800000000000000300000002625a00";
+    let pinned = format!(
+        "07 00000000000003 00000002625a00 16 {meter} \
+         0663f6d2342000 00000000000001 00000002625a00 00000001 \
+         0663f6d252a480 00000000000002 00000000000000 00000001"
+    );
+    assert_eq!(inspector.usage().await[key].value, pinned.replace(' ', ""));
+    first.settle(1).await.unwrap();
+    second.settle(3).await.unwrap();
+    assert_eq!(inspector.usage().await[key].value, meter);
+}
+
 pub async fn a_damaged_value_affects_its_key_alone(cluster: &Cluster) {
     let (bed, inspector) = bed(cluster, "damage").await;
     let spoilers: [fn(&str) -> String; 6] = [

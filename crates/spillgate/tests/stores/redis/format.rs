@@ -9,11 +9,11 @@ use crate::bed::{Bed, START, admitted, limit, remaining, secs};
 use crate::shared::outages::eventually;
 use crate::shared::patient_builder;
 
-fn names(server: &Server) -> Vec<String> {
+pub fn names(server: &Server) -> Vec<String> {
     server.call("KEYS *")
 }
 
-fn from_hex(text: &str) -> Vec<u8> {
+pub fn from_hex(text: &str) -> Vec<u8> {
     let digits = text.replace(' ', "");
     let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
     (0..digits.len()).step_by(2).map(byte).collect()
@@ -66,6 +66,31 @@ async fn names_and_values_never_change() {
         assert_eq!(remaining(&limiter, "alice").await, left);
         server.call::<()>("FLUSHALL");
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_bucket_has_marks_only_while_estimates_are_open() {
+    let server = Server::start();
+    let bed = Bed::shared(&server.url()).await;
+    let tokens = bed.limiter(limit(TokenBucket, "10/min"));
+    let value = || server.call::<Vec<u8>>(&format!("GET {}", names(&server)[0]));
+    let first = tokens.reserve("a", 2).await.unwrap();
+    bed.at(2.0);
+    let (second, third) = (tokens.reserve("a", 1).await, tokens.reserve("a", 1).await);
+    let pinned = "07 00000000000003 00000002625a00 16  01 0663f6d252a480 00000000000003 00000002625a00 \
+        0663f6d2342000 00000000000001 00000002625a00 00000001 \
+        0663f6d252a480 00000000000002 00000000000000 00000002";
+    assert_eq!(value(), from_hex(pinned));
+
+    // For less than the estimate, the same, and more.
+    for (estimate, cost) in [(first, 1), (second.unwrap(), 1), (third.unwrap(), 2)] {
+        estimate.settle(cost).await.unwrap();
+    }
+    assert_eq!(
+        value(),
+        from_hex("01 0663f6d252a480 00000000000003 00000002625a00")
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -204,13 +229,14 @@ async fn a_decision_costs_no_more_in_a_longer_log() {
         server.call::<()>("CONFIG SET slowlog-log-slower-than 0 slowlog-max-len 100000");
         server.call::<()>("SLOWLOG RESET");
         run().await;
-        costs.push(bytes_moved(&server) / length as usize);
+        costs.push(weights_of_calls(&server).iter().sum::<usize>() / length as usize);
     }
     assert!(costs[0] > 0 && costs[1] < costs[0] * 5 / 4, "{costs:?}");
 }
 
-/// Bytes of values read and written by the commands in the slow log, and 100 for each command.
-fn bytes_moved(server: &Server) -> usize {
+/// For each script in the slow log, the bytes of values that it read and wrote, and 100 for each
+/// command.
+pub fn weights_of_calls(server: &Server) -> Vec<usize> {
     type Entry = (u64, u64, u64, Vec<Vec<u8>>, String, String);
     let size = |word: &[u8]| {
         // The log cuts a long word short, and says how much it left out.
@@ -229,5 +255,8 @@ fn bytes_moved(server: &Server) -> usize {
         b"GET" | b"MGET" => panic!("the whole log was read"),
         _ => 0,
     };
-    entries.iter().map(cost).sum()
+    let calls = entries.split(|(_, _, _, words, ..)| words[0].starts_with(b"EVAL"));
+    calls
+        .map(|commands| commands.iter().map(cost).sum())
+        .collect()
 }

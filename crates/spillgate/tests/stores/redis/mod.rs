@@ -5,6 +5,8 @@
 mod access;
 mod failures;
 mod format;
+mod long_logs;
+mod lua54;
 mod proxies;
 mod topologies;
 

@@ -3,6 +3,7 @@
 pub mod away;
 pub mod budgets;
 pub mod leases;
+pub mod long_runs;
 pub mod nodes;
 pub mod outages;
 pub mod timelines;
@@ -39,6 +40,10 @@ macro_rules! shared_suite {
                 a_pause_holds_on_every_node
                 a_dead_nodes_slots_come_back_and_a_full_key_is_not_remembered
                 a_caller_that_leaves_while_acquiring_keeps_no_slot
+            }
+            shared::long_runs {
+                open_estimates_agree_with_memory
+                edits_far_back_in_a_log_agree_with_memory
             }
             shared::leases {
                 leasing_nodes_share_one_quota

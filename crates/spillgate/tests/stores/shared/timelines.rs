@@ -11,7 +11,7 @@ use crate::bed::{Bed, START, Waiter};
 const DAY: u64 = 86_400_000_000;
 
 /// `SPILLGATE_TIMELINES=100000` makes a longer search.
-fn timeline_count() -> u64 {
+pub fn timeline_count() -> u64 {
     std::env::var("SPILLGATE_TIMELINES").map_or(2000, |count| count.parse().unwrap())
 }
 
@@ -272,6 +272,10 @@ impl Twins {
 }
 
 pub async fn generated_timelines_agree_with_memory(url: &str) {
+    agree_with_memory(url, timeline_count()).await;
+}
+
+pub async fn agree_with_memory(url: &str, timelines: u64) {
     // Several timelines at once, to overlap their round trips.
     const WORKERS: u64 = 8;
     let local = tokio::task::LocalSet::new();
@@ -279,7 +283,7 @@ pub async fn generated_timelines_agree_with_memory(url: &str) {
         let url = url.to_owned();
         local.spawn_local(async move {
             let mut twins = Twins::new(&url).await;
-            for seed in (first..timeline_count()).step_by(WORKERS as usize) {
+            for seed in (first..timelines).step_by(WORKERS as usize) {
                 let random = &mut Rng::with_seed(seed);
                 let period = pick(random, &[1000, 1_000_003, 60_000_000, 31 * DAY, 366 * DAY]);
                 let limits: Vec<_> = (0..random.usize(1..=3))

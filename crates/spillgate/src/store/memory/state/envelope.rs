@@ -9,11 +9,13 @@ use super::damaged;
 /// Every version starts with this and its number, and ends with the same checksum. So a later
 /// version can be told from damage.
 pub(super) const MAGIC: &[u8; 16] = b"spillgate state\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub(super) struct Header {
     pub seed: [u64; 8],
     pub saved_at: u64,
+    /// Version 2 adds only those. A file without them is of version 1, which more releases open.
+    pub has_marks: bool,
 }
 
 pub(super) struct Writer<W> {
@@ -24,7 +26,8 @@ pub(super) struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub fn start(out: W, header: &Header) -> io::Result<Self> {
-        let mut start = [MAGIC, &VERSION.to_le_bytes()[..]].concat();
+        let version = if header.has_marks { VERSION } else { 1 };
+        let mut start = [MAGIC, &version.to_le_bytes()[..]].concat();
         start.extend(header.seed.iter().flat_map(|word| word.to_le_bytes()));
         start.extend(header.saved_at.to_le_bytes());
         let mut writer = Self {
@@ -69,7 +72,7 @@ impl<R: Read + Seek> Reader<R> {
         verify(&mut input)?;
         input.seek(SeekFrom::Start(MAGIC.len() as u64))?;
         let version = u32::from_le_bytes(array(&mut input)?);
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(io::Error::new(
                 ErrorKind::Unsupported,
                 format!(
@@ -85,7 +88,11 @@ impl<R: Read + Seek> Reader<R> {
         Ok(Self {
             first_block: input.stream_position()?,
             input,
-            header: Header { seed, saved_at },
+            header: Header {
+                seed,
+                saved_at,
+                has_marks: version > 1,
+            },
         })
     }
 

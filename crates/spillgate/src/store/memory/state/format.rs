@@ -1,13 +1,14 @@
 //! Limits, meters and ledgers as bytes. Every later release must read what this one writes.
 
 use super::super::record::TIME_BITS;
-use crate::algorithm::{Entries, Held, Ledger, Machine, Meter};
+use crate::algorithm::{Entries, Held, Ledger, Machine, Mark, Marks, Meter};
 use crate::limit::Role;
 use crate::{Algorithm, Limit, Rate, Refill};
 
 const LIMIT: u8 = 1;
 const METER: u8 = 2;
 const LEDGER: u8 = 3;
+const MARKS: u8 = 4;
 
 /// An algorithm is saved as its place here, and so is a refill. Add new ones at the end.
 const ALGORITHMS: [Algorithm; 5] = [
@@ -56,14 +57,32 @@ impl Encoder {
         if number == UNNUMBERED {
             self.limit(limit);
         }
-        self.number(level as u64);
-        self.number((level >> 64) as u64);
+        self.level(level);
         self.number(held.units);
         if held.units > 0 {
             self.number(held.release.saturating_sub(time));
             self.number(held.later);
             self.number(held.later_release.saturating_sub(held.release));
         }
+    }
+
+    /// Those of the meter before.
+    pub fn marks(&mut self, marks: &Marks) {
+        self.bytes.push(MARKS);
+        self.number(marks.list().len() as u64);
+        let mut previous = 0;
+        for &Mark { time, layer, open } in marks.list() {
+            self.number(time - previous);
+            self.level(layer);
+            self.number(open.into());
+            previous = time;
+        }
+    }
+
+    #[inline]
+    fn level(&mut self, level: u128) {
+        self.number(level as u64);
+        self.number((level >> 64) as u64);
     }
 
     #[inline]
@@ -136,8 +155,15 @@ pub(super) struct Saved {
 }
 
 pub(super) enum Usage {
-    Meter { meter: Meter, limit: Limit },
-    Ledger { ledger: Ledger, capacity: u64 },
+    Meter {
+        meter: Meter,
+        limit: Limit,
+        marks: Marks,
+    },
+    Ledger {
+        ledger: Ledger,
+        capacity: u64,
+    },
 }
 
 /// Reads records. Each method gives `None` for what no store could have saved.
@@ -172,9 +198,16 @@ impl Decoder<'_> {
             METER => {
                 let limit = limit.or_else(|| self.limit())?;
                 let meter = self.meter(time)?;
+                let marks = match self.bytes.first() {
+                    Some(&MARKS) => self.marks(&meter)?,
+                    _ => Marks::default(),
+                };
                 let fullest = u128::from(MAX_NUMBER) * u128::from(limit.rate.period);
-                (limit.algorithm.is_bucket() && meter.level <= fullest)
-                    .then_some(Usage::Meter { meter, limit })?
+                (limit.algorithm.is_bucket() && meter.level <= fullest).then_some(Usage::Meter {
+                    meter,
+                    limit,
+                    marks,
+                })?
             }
             LEDGER => Usage::Ledger {
                 capacity: match limit {
@@ -194,7 +227,7 @@ impl Decoder<'_> {
 
     #[inline]
     fn meter(&mut self, time: u64) -> Option<Meter> {
-        let level = u128::from(self.any_number()?) | u128::from(self.number()?) << 64;
+        let level = self.level()?;
         let mut held = Held {
             units: self.number()?,
             ..Held::default()
@@ -205,6 +238,22 @@ impl Decoder<'_> {
             held.later_release = held.release + self.number()?;
         }
         Some(Meter { time, level, held })
+    }
+
+    fn marks(&mut self, meter: &Meter) -> Option<Marks> {
+        self.byte()?;
+        let (mut list, mut time) = (Vec::new(), 0);
+        for _ in 0..self.number()? {
+            time = Some(time + self.number()?).filter(|time| *time <= MAX_NUMBER)?;
+            let (layer, open) = (self.level()?, self.number()?.try_into().ok()?);
+            list.push(Mark { time, layer, open });
+        }
+        Marks::of(meter, list)
+    }
+
+    #[inline]
+    fn level(&mut self) -> Option<u128> {
+        Some(u128::from(self.any_number()?) | u128::from(self.number()?) << 64)
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::io::{self, Read, Seek};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::super::digest::Digester;
-use super::super::record::{Brief, Full, MAX_CATALOGUED, Record, Recorded, State, Terms};
+use super::super::record::{Brief, Full, MAX_CATALOGUED, Record, State, Terms};
 use super::super::room::Room;
 use super::super::table::{Slot, Table};
 use super::super::{MemoryStore, MemoryStoreBuilder};
@@ -220,6 +220,7 @@ impl Either {
     #[inline]
     fn new(Saved { digest, usage, .. }: Saved, terms: Option<Terms>, room: &Room) -> Self {
         let brief = terms.and_then(|terms| match &usage {
+            Usage::Meter { marks, .. } if !marks.list().is_empty() => None,
             Usage::Meter { meter, .. } => Brief::pack(meter, digest, &terms, 0),
             Usage::Ledger { ledger, .. } => Brief::pack(ledger, digest, &terms, 0),
         });
@@ -227,7 +228,14 @@ impl Either {
             return Self::Brief(brief);
         }
         let (state, capacity) = match usage {
-            Usage::Meter { meter, limit } => (meter.into_full(&limit), limit.capacity),
+            Usage::Meter {
+                meter,
+                limit,
+                marks,
+            } => (
+                State::Meter(Box::new((meter, limit, marks))),
+                limit.capacity,
+            ),
             Usage::Ledger {
                 mut ledger,
                 capacity,
@@ -293,7 +301,9 @@ const EXHAUSTED: usize = (1f32.to_bits() >> WORTH_SHIFT) as usize;
 #[inline]
 fn worth(usage: &Usage, now: u64) -> Option<usize> {
     let (used, capacity) = match usage {
-        Usage::Meter { meter, limit } => (meter.used(limit, now.max(meter.time)), limit.capacity),
+        Usage::Meter { meter, limit, .. } => {
+            (meter.used(limit, now.max(meter.time)), limit.capacity)
+        }
         Usage::Ledger { ledger, capacity } => (ledger.used_at(now.max(ledger.time())), *capacity),
     };
     let fraction = (used as f32 / capacity.max(1) as f32).min(1.0);

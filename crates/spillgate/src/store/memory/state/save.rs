@@ -33,11 +33,13 @@ impl MemoryStore {
         let header = Header {
             seed: self.0.digester.to_words(),
             saved_at: self.0.clock.now(),
+            has_marks: (self.0.shards.iter()).any(|shard| shard.lock().has_had_marks),
         };
         let mut out = Writer::start(out, &header)?;
         let mut copier = Copier {
             records: Encoder::new(header.saved_at, 2 * BLOCK_BYTES),
             numbers: vec![UNNUMBERED; MAX_CATALOGUED],
+            copies_marks: header.has_marks,
         };
         // The shards take turns, so that a decision that waits for one gets it.
         let mut unfinished: VecDeque<_> = self.0.shards.iter().map(|shard| (shard, 0)).collect();
@@ -86,6 +88,7 @@ struct Copier {
     records: Encoder,
     /// For each limit in the catalogue, its number in the file, once a key has needed it.
     numbers: Vec<u64>,
+    copies_marks: bool,
 }
 
 impl Copier {
@@ -106,7 +109,12 @@ impl Copier {
         }
         for record in shard.full.within(digests) {
             match &record.state {
-                State::Meter(boxed) => out.meter(record.digest, UNNUMBERED, &boxed.1, &boxed.0),
+                State::Meter(boxed) => {
+                    out.meter(record.digest, UNNUMBERED, &boxed.1, &boxed.0);
+                    if self.copies_marks && record.has_marks() {
+                        out.marks(&boxed.2);
+                    }
+                }
                 State::Ledger(ledger) => {
                     out.ledger(record.digest, UNNUMBERED, record.capacity(), ledger);
                 }

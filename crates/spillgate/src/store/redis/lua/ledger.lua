@@ -4,8 +4,10 @@
 -- how far they are behind the newest's.
 --
 -- In memory, entries `first` to `last` are live, with their expiry at [i] and their running total at
--- [-i] once they have been read. Those from `changed` on are yet to be written.
+-- [-i] once they have been read. Those from `changed` on are yet to be written. One that has `folds`
+-- and a `shelf` is described in folds.lua, and `folding` returns the functions there.
 
+local folding
 local ledger = {}
 local ledgers = {}
 
@@ -18,6 +20,12 @@ local HEADER, HEADER_SIZE = '>BBBI7I4I4I4I7I7I7', 43
 local PIECE = 256
 -- Past the first piece, a decision mostly needs only the next entry or two.
 local READ_AHEAD = 48
+-- An edit rewrites up to this many entries, and a full array is copied up to this many bytes.
+-- A ledger that needs more is folded.
+local FAR, COPIED = 512, 512 * 1024
+-- Form 8 has the sizes of its old array in the header, and adds: the first entry there, where the
+-- new array starts, the number of pages, and the first free one.
+local SHELF = '>I4I4I4I4'
 local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
 
 local layouts = {}
@@ -26,7 +34,7 @@ local function layout_of(expiry_width, total_width)
   layouts[id] = layouts[id] or {
     expiry_width = expiry_width, total_width = total_width, size = expiry_width + total_width,
     expiry_modulus = MODULUS[expiry_width], total_modulus = MODULUS[total_width],
-    format = '>I' .. expiry_width .. 'I' .. total_width,
+    format = string.format('>I%dI%d', expiry_width, total_width),
   }
   return layouts[id]
 end
@@ -42,7 +50,8 @@ end
 local function stored(list, offset, size)
   local piece, piece_offset = list.piece, list.piece_offset or 0
   if offset < piece_offset or offset + size > piece_offset + #piece then
-    piece, piece_offset = call('GETRANGE', KEYS[list.key], offset, offset + math.max(size, READ_AHEAD) - 1), offset
+    piece = call('GETRANGE', KEYS[list.key], digits(offset), digits(offset + math.max(size, READ_AHEAD) - 1))
+    piece_offset, work = offset, work + 3
     if #piece < size then piece = piece .. string.rep('\0', size - #piece) end
     list.piece, list.piece_offset = piece, piece_offset
   end
@@ -53,7 +62,9 @@ end
 local function get(list, index, field)
   if not list[index] then
     local layout, newest, newest_total = list.layout, list.stored_expiry, list.stored_total
-    local expiry, total = read(layout.format, stored(list, HEADER_SIZE + (index - 1) * layout.size, layout.size))
+    local start = list.shelf and list.shelf.start or HEADER_SIZE
+    local expiry, total, fold = read(layout.format, stored(list, start + (index - 1) * layout.size, layout.size))
+    if list.shelf and fold > 0 then list.folds[index] = fold end
     list[index] = newest - (newest - expiry) % layout.expiry_modulus
     list[-index] = newest_total - (newest_total - total) % layout.total_modulus
   end
@@ -72,19 +83,34 @@ local function find(list, field, least)
     local middle = math.floor((low + high) / 2)
     if get(list, middle, field) >= least then high = middle else low = middle + 1 end
   end
-  return low
+  if not (list.folds and list.folds[low]) then return low end
+  folding().unfold(list, low)
+  return find(list, field, least)
 end
 
 local function total_before(list, index)
   return index > list.first and get(list, index - 1, TOTAL) or list.dropped
 end
 
+-- Reads the entries from `index` on, in one piece.
+local function load_from(list, index)
+  local start, size, unread = list.shelf and list.shelf.start or HEADER_SIZE, list.layout.size, list.changed - index
+  if unread > 1 then stored(list, start + (index - 1) * size, unread * size) end
+  for i = index, index + unread - 1 do get(list, i, TOTAL) end
+  work = work + math.max(unread, 0) * 1.5
+end
+
 -- Adds to the totals from `index` on, and moves those entries by `shift` places.
 local function edit_from(list, index, amount, shift)
   local from, to, direction = index, list.last, 1
-  for i = from, to do get(list, i, TOTAL) end
+  load_from(list, index)
+  work = work + (to - from) / 4
   if shift > 0 then from, to, direction = to, from, -1 end
   for i = from, to, direction do list[i + shift], list[-i - shift] = list[i], list[-i] + amount end
+  local folds = shift ~= 0 and list.folds
+  if folds then
+    for i = from, to, direction do folds[i + shift], folds[i] = folds[i], nil end
+  end
   list.last = list.last + shift
   list.changed = math.min(list.changed, index, index + shift, list.last)
   if list.last >= list.first then get(list, list.last, TOTAL) end
@@ -94,13 +120,34 @@ local function take(list, index, cost)
   local count = get(list, index, TOTAL) - total_before(list, index)
   if index == list.first and index < list.last then
     list.dropped, list.first = list.dropped + math.min(count, cost), count > cost and index or index + 1
-    return math.max(math.min(count, cost), 0)
   elseif count > cost then
     edit_from(list, index, -cost, 0)
-    return cost
+  else
+    edit_from(list, index + 1, -count, -1)
   end
-  edit_from(list, index + 1, -count, -1)
-  return math.max(count, 0)
+  if list.folds then folding().open_ends(list) end
+end
+
+-- As `find` for an expiry, where that entry is to be edited. Also returns the list to edit.
+local function find_to_edit(list, expiry, is_adding)
+  local index = find(list, EXPIRY, expiry)
+  if list.folds or index == list.first and not is_adding or list.last - index <= FAR then return index, list end
+  list = folding().start(list)
+  return find(list, EXPIRY, expiry), list
+end
+
+-- After a charge: counts the work of a rewrite that it has made necessary, or avoids a long one.
+local function make_room(list)
+  local last, layout = list.last, list.layout
+  local length = last - list.first
+  local widens = list[-last] - list.dropped >= layout.total_modulus
+    or list[last] - list[list.first] >= layout.expiry_modulus
+  if not widens and last <= list.places + 1 then return end
+  if not list.folds and (widens and length > FAR or length * layout.size > COPIED) then
+    folding().start(list)
+  else
+    work = work + ((widens or list.folds) and length * 1.5 or length * layout.size / 150)
+  end
 end
 
 -- When a hit that goes ahead at `time` stops counting.
@@ -120,7 +167,7 @@ end
 local function share_entry(ask, earlier, later)
   if ask.algorithm ~= SLIDING_COUNTER then return earlier == later end
   local _, into_slot = muldiv(later % ask.period, ask.slots, 0, ask.period)
-  return (later - earlier) * ask.slots <= into_slot
+  return (later - earlier + 0.0) * ask.slots <= into_slot
 end
 
 -- Lua sizes a table by its constructor, and growing it costs more than the rest of a decision. This
@@ -140,18 +187,19 @@ end
 function ledger.load(key, value)
   if #value < HEADER_SIZE then return end
   local form, expiry_width, total_width, time, first, last, places, expiry, total, count = read(HEADER, value)
-  if form == 3 and MODULUS[expiry_width] and MODULUS[total_width] and first >= 1 and first <= last
+  if not (MODULUS[expiry_width] and MODULUS[total_width] and first >= 1 and first <= last
     and last <= places + 1 and time < EXACT and expiry < EXACT and total < HORIZON and count < HORIZON
-    and (#value >= PIECE or #value >= HEADER_SIZE + places * (expiry_width + total_width))
-  then
-    time_of[key] = time
-    ledgers[key] = new_list(key, value, layout_of(expiry_width, total_width), first, last, places, expiry, total, count)
-  end
+    and (#value >= PIECE or #value >= HEADER_SIZE + places * (expiry_width + total_width)))
+  then return end
+  local list = new_list(key, value, layout_of(expiry_width, total_width), first, last, places, expiry, total, count)
+  if form == 3 or form == 8 and folding().load(list, value) then time_of[key], ledgers[key] = time, list end
 end
 
 function ledger.save(key, ask)
   local list, name = ledgers[key], KEYS[key]
   if not list then return call('DEL', name) end
+  if list.folds then list = folding().tidy(list) end
+  local folds, shelf = list.folds, list.shelf
   local first, last, places, layout = list.first, list.last, list.places, list.layout
   local expiry, total = list[last], list[-last]
   local span, count = expiry - (list[first] or get(list, first, EXPIRY)), total - list.dropped
@@ -165,14 +213,16 @@ function ledger.save(key, ask)
     local each = {}
     for i = changed, last - 1 do
       local entry_expiry = list[i] or get(list, i, EXPIRY)
-      each[i - changed + 1] = pack(layout.format, entry_expiry % layout.expiry_modulus, list[-i] % layout.total_modulus)
+      each[i - changed + 1] = pack(layout.format, entry_expiry % layout.expiry_modulus, list[-i] % layout.total_modulus,
+        folds and folds[i] or 0)
     end
     entries = each[2] and table.concat(each) or each[1]
   end
 
   local in_place = not widened and last <= places + 1 and HEADER_SIZE + places * size > PIECE
   if in_place then
-    if entries ~= '' then call('SETRANGE', name, HEADER_SIZE + (changed - 1) * size, entries) end
+    local offset = (shelf and shelf.start or HEADER_SIZE) + (changed - 1) * size
+    if entries ~= '' then call('SETRANGE', name, digits(offset), entries) end
   else
     if changed > first then
       local length = (changed - first) * size
@@ -185,8 +235,10 @@ function ledger.save(key, ask)
       entries = entries .. string.rep('\0', places * size - #entries)
     end
   end
-  local header = pack(HEADER, 3, layout.expiry_width, layout.total_width, time_of[key], first, last, places,
-    expiry, total % HORIZON, count)
+  if shelf then layout = shelf.layout end
+  local header = pack(HEADER, shelf and 8 or 3, layout.expiry_width, layout.total_width, time_of[key], first, last,
+    places, expiry, total % HORIZON, count)
+  if shelf then header = header .. pack(SHELF, shelf.first, shelf.start, shelf.pages, shelf.free) end
 
   -- The key lives to the end of the eighth of a period in which its newest entry expires, so most
   -- writes can leave the TTL alone.
@@ -222,6 +274,23 @@ function ledger.wait_for(key, _, at, units)
   return list[index] > at and list[index] - at or 0
 end
 
+-- Records a hit that expires before the newest does, and returns the list.
+local function insert(old_list, ask, expiry, cost)
+  local index, list = find_to_edit(old_list, expiry, true)
+  if share_entry(ask, expiry, list[index]) then
+    edit_from(list, index, cost, 0)
+  elseif index > list.first and share_entry(ask, get(list, index - 1, EXPIRY), expiry) then
+    index = find(list, EXPIRY, list[index - 1])
+    edit_from(list, index, cost, 0)
+    list[index] = expiry
+  else
+    local total = total_before(list, index) + cost
+    edit_from(list, index, cost, 1)
+    list[index], list[-index] = expiry, total
+  end
+  return list
+end
+
 -- `expiry` is given only for a hit that went ahead earlier.
 function ledger.charge(key, ask, at, lead, cost, expiry)
   local list = ledgers[key]
@@ -234,26 +303,19 @@ function ledger.charge(key, ask, at, lead, cost, expiry)
   local live = list.first
   if (list[live] or get(list, live, EXPIRY)) <= at then
     live = find(list, EXPIRY, at + 1)
-    list.dropped, list.first = total_before(list, live), live
+    local dropped = total_before(list, live)
+    if list.folds then folding().discard(list, list.first, live - 1) end
+    list.dropped, list.first = dropped, live
   end
 
   local last = list.last
   if expiry >= list[last] then
     local index = share_entry(ask, list[last], expiry) and last or last + 1
     list.last, list[index], list[-index] = index, expiry, list[-last] + cost
-    return expiry
-  end
-  local index = find(list, EXPIRY, expiry)
-  if share_entry(ask, expiry, list[index]) then
-    edit_from(list, index, cost, 0)
-  elseif index > live and share_entry(ask, get(list, index - 1, EXPIRY), expiry) then
-    edit_from(list, index - 1, cost, 0)
-    list[index - 1] = expiry
   else
-    local total = total_before(list, index) + cost
-    edit_from(list, index, cost, 1)
-    list[index], list[-index] = expiry, total
+    list = insert(list, ask, expiry, cost)
   end
+  if list.last - list.first > 16 then make_room(list) end
   return expiry
 end
 
@@ -269,10 +331,13 @@ function ledger.pause(key, ask, at)
 end
 
 function ledger.refund_newest(key, ask, at)
-  local list, cost = ledgers[key], ask.cost
-  while list and cost > 0 and list.first <= list.last and list[list.last] > at do
-    cost = cost - take(list, list.last, cost)
-  end
+  local list, cost = ledgers[key], math.min(ask.cost, ledger.used(key, ask, at))
+  if cost <= 0 then return end
+  local total, index = list[-list.last] - cost, list.last
+  if total_before(list, index) > total then index = find(list, TOTAL, total + 1) end
+  if list.folds then folding().discard(list, index + 1, list.last) end
+  list.last, list.changed = index, math.min(list.changed, index)
+  take(list, index, list[-index] - total)
 end
 
 function ledger.refund(key, ask, at, only_last)
@@ -284,7 +349,10 @@ function ledger.refund(key, ask, at, only_last)
     if index < list.last then return end
     local is_alone = list[-index] - total_before(list, index) <= ask.cost
     local full_until = at + ledger.wait_for(key, ask, at, ask.capacity + ask.cost - 1)
-    if not is_alone and expiry_of(ask, full_until) < list[index] then return end
+    if not is_alone and expiry_of(ask, full_until) < list[list.last] then return end
+    index = list.last
+  elseif list.last - index > FAR then
+    index, list = find_to_edit(list, ask.receipt_time)
   end
   take(list, index, ask.cost)
 end

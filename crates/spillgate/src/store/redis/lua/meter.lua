@@ -1,5 +1,5 @@
 -- The meter. A level is whole units and a fraction, in parts of the period. The stored value is the
--- same as the one in the reply.
+-- same as the one in the reply, unless the key has marks.
 
 -- When each key, of either kind, was last charged; nil if its value is damaged.
 local time_of = {}
@@ -8,6 +8,14 @@ local meter = {}
 local whole_of, fraction_of = {}, {}
 -- For the few keys that hold units: { units, release, later, later_release }.
 local held_of = {}
+-- For those with open estimates. `marks` is a function that returns the functions of marks.lua.
+local marks_of, MARK_SIZE, marks = {}, 25
+
+local function plus(whole, fraction, by_whole, by_fraction, period)
+  whole, fraction = whole + by_whole, fraction + by_fraction
+  if fraction >= period then return whole + 1, fraction - period end
+  return whole, fraction
+end
 
 local function less(whole, fraction, by_whole, by_fraction, period)
   whole, fraction = whole - by_whole, fraction - by_fraction
@@ -52,6 +60,7 @@ local function level_at(key, ask, at)
 end
 
 local function advance(key, ask, at)
+  if marks_of[key] then marks().follow(key, ask, at) end
   local whole, fraction, held = level_at(key, ask, at)
   time_of[key], whole_of[key], fraction_of[key] = at, whole, fraction
   if held_of[key] then held_of[key] = held end
@@ -76,11 +85,19 @@ end
 
 function meter.clear(key)
   time_of[key], whole_of[key], fraction_of[key] = 0, 0, 0
-  if held_of[key] then held_of[key] = nil end
+  if held_of[key] or marks_of[key] then held_of[key], marks_of[key] = nil, nil end
 end
 
+-- Returns the meter for the reply.
 function meter.load(key, value)
   local form, size = byte(value), #value
+  if form == 7 and size > 16 then
+    local whole, fraction, length = read('>xI7I7B', value)
+    if whole > HORIZON or size <= 16 + length or (size - 16 - length) % MARK_SIZE > 0 then return end
+    marks_of[key] = { text = sub(value, 17 + length), whole = whole, fraction = fraction }
+    value = sub(value, 17, 16 + length)
+    form, size = byte(value), length
+  end
   if not (form == 1 and size == 22 or form == 2 and size == 36 or form == 6 and size == 50) then return end
   local time, whole, fraction = read('>xI7I7I7', value)
   if time >= EXACT or whole > HORIZON or fraction > 2 ^ 45 then return end
@@ -94,6 +111,7 @@ function meter.load(key, value)
     held_of[key] = { units = units, release = release, later = later, later_release = later_release }
   end
   time_of[key], whole_of[key], fraction_of[key] = time, whole, fraction
+  return value
 end
 
 function meter.used(key, ask, at)
@@ -127,24 +145,23 @@ function meter.charge(key, ask, at, lead, cost)
         end
       elseif lead <= meter.wait_for(key, ask, at, math.max(ask.capacity - cost, 0)) then
         whole, fraction, held_of[key] = level_at(key, ask, go)
-        whole, fraction = whole + by_whole, fraction + by_fraction
-        if fraction >= ask.period then whole, fraction = whole + 1, fraction - ask.period end
+        whole, fraction = plus(whole, fraction, by_whole, by_fraction, ask.period)
       else
-        return hold(key, cost, go)
+        hold(key, cost, go)
+        at, cost = go, 0
       end
       fraction_of[key] = fraction
     end
   end
   whole_of[key] = whole + cost
+  if ask.estimates or marks_of[key] then marks().note_charge(key, ask, at) end
 end
 
 function meter.backdate(key, ask, at, cost)
   local whole, fraction = advance(key, ask, at)
   local left, left_fraction = drain(ask, ask.receipt_whole, ask.receipt_fraction, math.min(ask.receipt_time, at), at)
   if left >= cost then left, left_fraction = cost, 0 end
-  whole, fraction = whole + left, fraction + left_fraction
-  if fraction >= ask.period then whole, fraction = whole + 1, fraction - ask.period end
-  whole_of[key], fraction_of[key] = whole, fraction
+  whole_of[key], fraction_of[key] = plus(whole, fraction, left, left_fraction, ask.period)
 end
 
 function meter.pause(key, ask, at)
@@ -162,6 +179,7 @@ function meter.refund_newest(key, ask, at)
   local from_held = held and math.min(ask.cost, held.units) or 0
   if held then unhold(key, from_held, from_held) end
   whole_of[key], fraction_of[key] = less(whole, fraction, ask.cost - from_held, 0, ask.period)
+  if marks_of[key] then marks().lower(key, ask) end
 end
 
 function meter.refund(key, ask, at, only_last)
@@ -173,23 +191,35 @@ function meter.refund(key, ask, at, only_last)
     elseif held and ask.receipt_time == held.release then
       unhold(key, math.min(ask.cost, held.units - held.later), 0)
     end
-    return
+  else
+    local left, left_fraction = drain(ask, ask.receipt_whole, ask.receipt_fraction, ask.receipt_time, at)
+    if not only_last or left == whole and left_fraction == fraction then
+      if left >= ask.cost then left, left_fraction = ask.cost, 0 end
+      whole_of[key], fraction_of[key] = less(whole, fraction, left, left_fraction, ask.period)
+    end
+    if marks_of[key] then
+      left, left_fraction = less(whole, fraction, whole_of[key], fraction_of[key], ask.period)
+      left, left_fraction = marks().give_back(key, ask, left, left_fraction)
+      whole_of[key], fraction_of[key] = less(whole, fraction, left, left_fraction, ask.period)
+    end
   end
-  local left, left_fraction = drain(ask, ask.receipt_whole, ask.receipt_fraction, ask.receipt_time, at)
-  if not only_last or left == whole and left_fraction == fraction then
-    if left >= ask.cost then left, left_fraction = ask.cost, 0 end
-    whole_of[key], fraction_of[key] = less(whole, fraction, left, left_fraction, ask.period)
-  end
+  if marks_of[key] then marks().close(key, ask) end
+end
+
+function meter.value(key)
+  local held = held_of[key]
+  local form = not held and 1 or held.later == 0 and 2 or 6
+  local value = pack('>BI7I7I7', form, time_of[key], whole_of[key], fraction_of[key])
+  if form > 1 then value = value .. pack('>I7I7', held.units, held.release) end
+  if form == 6 then value = value .. pack('>I7I7', held.later, held.later_release) end
+  return value
 end
 
 function meter.save(key, ask)
   local time = time_of[key]
   local wait = meter.wait_for(key, ask, time, 0)
   if wait == 0 then return call('DEL', KEYS[key]) end
-  local held = held_of[key]
-  local form = not held and 1 or held.later == 0 and 2 or 6
-  local value = pack('>BI7I7I7', form, time, whole_of[key], fraction_of[key])
-  if form > 1 then value = value .. pack('>I7I7', held.units, held.release) end
-  if form == 6 then value = value .. pack('>I7I7', held.later, held.later_release) end
+  local value, own = meter.value(key), marks_of[key]
+  if own and own.text ~= '' then value = pack('>BI7I7B', 7, own.whole, own.fraction, #value) .. value .. own.text end
   call('SET', KEYS[key], value, 'EX', ttl(time + wait - now))
 end

@@ -2,21 +2,34 @@
 -- store/shared/wire.rs describes the request (ARGV[1]) and the reply. Generated timelines hold this
 -- copy to the original.
 --
--- The script is this file, then meter, ledger and steps. This one reads the request and
--- every key. Numbers are doubles, so every value stays below 2^53. `key` is an index into KEYS.
+-- The script is this file, then meter, marks, ledger, folds and steps. This one reads the request
+-- and every key. `key` is an index into KEYS.
+--
+-- Numbers are doubles, so every value stays below 2^53. Lua 5.4 has integers too, which overflow,
+-- and shows a double as "4.0". So a large product starts from a double, and a number becomes text
+-- only through `digits`.
 
 local call, pack, read = redis.call, struct.pack, struct.unpack
 local byte, sub = string.byte, string.sub
 local KEYS = KEYS
 
+local function digits(number)
+  return string.format('%d', number)
+end
+
+-- About how many microseconds the steps have taken, or will when their keys are written. Plain
+-- checks add none, since the node limits their number.
+local work = 0
+
 local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE, BACKDATE = 1, 2, 3, 4, 6, 7, 8, 9, 10
 local CALENDAR, FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 0, 1, 3, 4, 5, 6
+local ESTIMATE = 128
 local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
 
 -- floor((a * b + c) / d) and the remainder, for b, c and d below 2^45. A quotient above 2^53 is
 -- only approximate.
 local function muldiv(a, b, c, d)
-  local x = a * b + c
+  local x = (a + 0.0) * b + c
   if x < EXACT then
     local remainder = x % d
     return (x - remainder) / d, remainder
@@ -47,7 +60,7 @@ end
 local ttl_texts = {}
 local function ttl(wait)
   local seconds = (wait - wait % 1e6) / 1e6 + margin
-  local text = ttl_texts[seconds] or string.format('%d', seconds)
+  local text = ttl_texts[seconds] or digits(seconds)
   ttl_texts[seconds] = text
   return text
 end
@@ -59,7 +72,7 @@ position = position + key_count
 -- What each key holds, or false. Of a ledger that may be long, only the first piece.
 local values
 if not kinds:find('\2', 1, true) then
-  values = call('MGET', unpack(KEYS))
+  values = call('MGET', (table.unpack or unpack)(KEYS))
 else
   values = {}
   for key = 1, key_count do
@@ -89,8 +102,9 @@ for i = 1, ask_count do
     receipt_time = time, receipt_whole = whole, receipt_fraction = fraction,
     -- A leaky bucket qualifies if even the last place in it is near enough.
     at_once = op == CHECK and room == 0 and min_delay == 0 and cost > 0
-      and (algorithm ~= LEAKY_BUCKET or (capacity - cost) * period / count * 1.000001 <= turn),
+      and (algorithm ~= LEAKY_BUCKET or (capacity - cost) * 1.000001 * period / count <= turn),
   }
+  if op > ESTIMATE then asks[i].op, asks[i].estimates = op - ESTIMATE, slots end
   if algorithm == CALENDAR then
     local edges, edge_count = {}
     edge_count, position = read('>H', request, position)

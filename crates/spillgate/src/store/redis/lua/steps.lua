@@ -60,7 +60,7 @@ local function check_at_once(key, ask, times)
   if at < now then at = now end
   local room = ask.capacity - machine.used(key, ask, at)
   local admitted, receipt = times, 0
-  if room < times * cost then admitted = room > 0 and (room - room % cost) / cost or 0 end
+  if room < (times + 0.0) * cost then admitted = room > 0 and (room - room % cost) / cost or 0 end
   if admitted > 0 then
     changed_by[key], receipt = ask, machine.charge(key, ask, at, 0, admitted * cost)
   end
@@ -88,6 +88,7 @@ end
 
 -- Backdates, refunds or cancels.
 local function correct(key, ask)
+  work = work + 10
   local machine, at, op = ask.machine, time_for(key), ask.op
   local before = machine.used(key, ask, at)
   if op == BACKDATE then
@@ -100,16 +101,23 @@ local function correct(key, ask)
   local after = machine.used(key, ask, at)
   if after <= 0 then machine.clear(key) end
   changed_by[key] = ask
+  if ask.estimates and op ~= CANCEL then
+    reply_size = reply_size + 1
+    reply[reply_size] = meter.value(key)
+  end
   report(key, ask, 0, 0, op == CANCEL and after < before and 1 or 0)
 end
 
 for key = 1, key_count do
   local value, machine = values[key], byte(kinds, key) == 0 and meter or ledger
-  if value then machine.load(key, value) else machine.clear(key) end
-  reply[key + 1] = not time_of[key] and '\255' or machine == meter and value or '\0'
+  if value then value = machine.load(key, value) else machine.clear(key) end
+  reply[key + 1] = not time_of[key] and '\255' or value or '\0'
 end
 
-while step_count > 0 do
+-- Redis answers nobody else meanwhile, so the node sends any further steps again.
+local MOST_WORK = 2500
+
+while step_count > 0 and work < MOST_WORK do
   local key, ask, times, set_size
   key, ask, times, set_size, position = read('>HHHB', request, position)
   ask, step_count = asks[ask], step_count - set_size
@@ -121,6 +129,7 @@ while step_count > 0 do
       key, ask, position = read('>HHxxx', request, position)
       set[2 * i - 1], set[2 * i], readable = key, asks[ask], readable and time_of[key]
     end
+    work = work + 10 * set_size * times
     for _ = 1, readable and times or 0 do decide(set) end
   elseif ask.op == RESET then
     if not time_of[key] then ask.machine.clear(key) end
@@ -146,4 +155,5 @@ for key = 1, key_count do
   if ask then ask.machine.save(key, ask) end
 end
 
+if step_count > 0 then reply[1] = pack('>BH', 255, step_count) .. reply[1] end
 return table.concat(reply)

@@ -8,6 +8,7 @@ record Ask(
     Op op,
     Algorithm algorithm,
     int slots,
+    int estimates,
     long drainRate,
     long period,
     long capacity,
@@ -44,16 +45,19 @@ record Ask(
     LEAKY_BUCKET
   }
 
+  private static final int ESTIMATE = 128;
   private static final Op[] OPS = Op.values();
   private static final Algorithm[] ALGORITHMS = Algorithm.values();
 
   static Ask read(ByteBuffer in) {
-    Op op = OPS[in.get() - 1];
+    byte code = in.get();
     Algorithm algorithm = ALGORITHMS[in.get()];
+    int slots = in.getChar();
     return new Ask(
-        op,
+        OPS[(code & ~ESTIMATE & 0xff) - 1],
         algorithm,
-        in.getChar(),
+        slots,
+        (code & ESTIMATE) > 0 ? slots : 0,
         // Usage from before a limit was lowered to 0 must still expire some day.
         Math.max(U56.get(in), 1),
         U56.get(in),

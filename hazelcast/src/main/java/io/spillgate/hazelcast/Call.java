@@ -15,6 +15,10 @@ final class Call {
   private static final byte NO_METER = 0;
   private static final byte DAMAGED = (byte) 255;
   private static final int REPORT_SIZE = Short.BYTES + 6 * U56.BYTES;
+  private static final byte CUT_SHORT = (byte) 255;
+
+  /** Most pages that are read are also written, and backed up. */
+  private static final int MOST_PAGES = 128;
 
   /** With a {@code setSize}, it is the first of that many that are decided all or nothing. */
   private record Step(int key, Ask ask, int times, int setSize) {}
@@ -27,13 +31,16 @@ final class Call {
   private final byte[] kinds;
   private final Step[] steps;
   private final boolean isManualClock;
+  private final boolean mayStop;
   private final long now;
 
   private final boolean[] isDamaged;
   private final Machine[] machines;
   private final ByteBuffer reply;
 
-  Call(Partition partition, byte[][] keys, ByteBuffer request) {
+  /** {@code mayStop} if the node knows to send again the steps that a call leaves. */
+  Call(Partition partition, byte[][] keys, ByteBuffer request, boolean mayStop) {
+    this.mayStop = mayStop;
     this.partition = partition;
     this.keys = keys;
     long manualTime = U56.get(request);
@@ -52,9 +59,8 @@ final class Call {
     }
     isDamaged = new boolean[keys.length];
     machines = new Machine[keys.length];
-    reply =
-        ByteBuffer.allocate(
-            U56.BYTES + keys.length * Meter.LARGEST_SIZE + steps.length * REPORT_SIZE);
+    int partSize = Math.max(Meter.LARGEST_SIZE, REPORT_SIZE);
+    reply = ByteBuffer.allocate(U56.BYTES + (keys.length + steps.length) * partSize);
   }
 
   private static long memberTime() {
@@ -78,7 +84,10 @@ final class Call {
     for (int key = 0; key < keys.length; key++) {
       load(key);
     }
-    for (int first = 0; first < steps.length; first += steps[first].setSize) {
+    // The partition's thread serves nobody else meanwhile.
+    int mostReads = mayStop ? partition.reads + MOST_PAGES : Integer.MAX_VALUE;
+    int first = 0;
+    for (; first < steps.length && partition.reads < mostReads; first += steps[first].setSize) {
       apply(first, first + steps[first].setSize);
     }
     Changes changes = new Changes(now, isManualClock);
@@ -87,7 +96,12 @@ final class Call {
         machines[key].save(changes);
       }
     }
-    return new Outcome(Arrays.copyOf(reply.array(), reply.position()), changes.writes);
+    int left = steps.length - first;
+    ByteBuffer out = ByteBuffer.allocate(reply.position() + (left > 0 ? 1 + Short.BYTES : 0));
+    if (left > 0) {
+      out.put(CUT_SHORT).putShort((short) left);
+    }
+    return new Outcome(out.put(reply.flip()).array(), changes.writes);
   }
 
   /** A damaged key gets no machine. */
@@ -98,8 +112,8 @@ final class Call {
     } catch (DamagedValueException damage) {
       machines[key] = null;
     }
-    if (machines[key] instanceof Meter && value != null) {
-      reply.put(value);
+    if (machines[key] instanceof Meter meter && value != null) {
+      reply.put(Format.is(value, Format.METER_WITH_MARKS) ? meter.value() : value);
     } else {
       reply.put(machines[key] == null ? DAMAGED : NO_METER);
     }
@@ -135,7 +149,13 @@ final class Call {
         report(step, Verdict.NONE, 0);
         machine.reset(step.ask);
       }
-      default -> report(step, Verdict.NONE, machine.correct(step.ask) ? 1 : 0);
+      default -> {
+        report(step, Verdict.NONE, machine.correct(step.ask) ? 1 : 0);
+        boolean settles = step.ask.op() == Ask.Op.REFUND && step.ask.estimates() > 0;
+        if (settles && machine instanceof Meter meter) {
+          reply.put(meter.value());
+        }
+      }
     }
   }
 

@@ -1,80 +1,69 @@
 package io.spillgate.hazelcast;
 
 import java.nio.ByteBuffer;
-import java.util.Arrays;
-import java.util.HashMap;
-import java.util.Map;
 import java.util.function.LongPredicate;
 
 /**
- * A ledger's entries, numbered from {@link #first} to before {@link #end}.
- *
- * <p>The newest are in the ledger's own value, its head. Older ones are in full pages, each a map
- * entry that expires with its last hit. So a decision reads, writes and backs up a few kilobytes,
- * however long the log is.
- *
- * <p>An entry is two longs: its expiry, and the wrapping sum of all counts before it.
+ * A ledger's entries, numbered from {@link #first} to before {@link #end}. Each has an expiry, and
+ * the wrapping sum of all counts before it.
  */
-final class Entries {
-  /** More than a sliding counter needs by default. It is part of the stored format. */
-  private static final int PAGE = 64;
+abstract sealed class Entries permits PagedEntries, FoldedEntries {
+  /** An edit rewrites up to this many newer entries. A ledger that needs more is folded. */
+  static final int FAR = 512;
 
-  private static final int ENTRY_SIZE = 2 * Long.BYTES;
-  private static final int HEADER_SIZE = 3 * Long.BYTES;
+  protected final byte[] key;
+  protected final Partition partition;
 
-  /** Its longs are null once it has expired. */
-  private static final class Page {
-    long[] longs;
-    boolean isChanged;
-  }
-
-  private final byte[] key;
-  private final Partition partition;
-  private final Map<Long, Page> pages = new HashMap<>();
-
-  private long first;
-  private long end;
-  private long total;
-
-  /** The number of the head's first entry: a multiple of the page size. */
-  private long headStart;
-
-  private long[] head = {};
-
-  /** The head's first entry as it was stored, which every stored page must come before. */
-  private long storedExpiry;
-
-  private long storedBefore;
+  /** The sum of all counts. */
+  protected long total;
 
   Entries(byte[] key, Partition partition) {
     this.key = key;
     this.partition = partition;
   }
 
-  long first() {
-    return first;
-  }
+  abstract long first();
 
-  long end() {
-    return end;
-  }
+  abstract long end();
 
-  /** 0 if the entry's page has expired. */
-  long expiry(long index) {
-    long[] longs = index >= headStart ? head : page(index).longs;
-    return longs == null ? 0 : longs[offset(index)];
-  }
+  abstract long expiry(long index);
+
+  /** The sum of the counts before this entry, which may be the end. */
+  abstract long before(long index);
+
+  abstract void dropBefore(long index);
+
+  abstract void dropFrom(long index);
+
+  abstract void setExpiry(long index, long expiry);
+
+  /** Inserts an entry with a count of 0. */
+  abstract void insert(long index, long expiry);
+
+  abstract void add(long index, long amount);
+
+  /** Removes an entry whose count is 0. */
+  abstract void remove(long index);
+
+  /** If the entry stands for several, puts those in its place and returns true. */
+  abstract boolean unfold(long index);
+
+  /** The same entries in a form in which this one is cheap to edit. Numbers may differ there. */
+  abstract Entries toEdit(long index);
+
+  /** Writes any pages that changed, and returns the ledger's own value. */
+  abstract byte[] write(Changes changes, long time);
 
   /** The sum of the counts from this entry on. */
-  long countFrom(long index) {
+  final long countFrom(long index) {
     return total - before(index);
   }
 
   /** The first entry from {@code low} on that passes a test which all later ones pass too. */
-  long find(long low, LongPredicate passes) {
+  final long find(long low, LongPredicate passes) {
     // The answer is nearly always at the very end or close to the front, so try those first.
-    long high = end;
-    for (; high > end - 2; high--) {
+    long high = end();
+    for (long near = high - 2; high > near; high--) {
       if (high == low || !passes.test(high - 1)) {
         return high;
       }
@@ -91,186 +80,17 @@ final class Entries {
     return low;
   }
 
-  void dropBefore(long index) {
-    first = index;
-  }
-
-  void clear() {
-    first = end = headStart = total = 0;
-    pages.clear();
-  }
-
-  void setExpiry(long index, long expiry) {
-    set(index, expiry, before(index));
-  }
-
-  /** Inserts an entry with a count of 0. */
-  void insert(long index, long expiry) {
-    final long before = before(index);
-    if (offset(end) == head.length) {
-      head = Arrays.copyOf(head, 2 * head.length + 2);
-    }
-    for (long to = end++; to > index; to--) {
-      set(to, expiry(to - 1), before(to - 1));
-    }
-    set(index, expiry, before);
-  }
-
-  void add(long index, long amount) {
-    for (long later = index + 1; later < end; later++) {
-      set(later, expiry(later), before(later) + amount);
-    }
-    total += amount;
-  }
-
-  /** Takes up to {@code most} out of one entry, and returns how much that was. */
-  long take(long index, long most) {
+  /** Takes up to {@code most} out of one entry. */
+  final void take(long index, long most) {
     long count = before(index + 1) - before(index);
     DamagedValueException.unless(count > 0, key);
     add(index, -Math.min(count, most));
     if (count <= most) {
       remove(index);
     }
-    return Math.min(count, most);
   }
 
-  private void remove(long index) {
-    for (long to = index; to < end - 1; to++) {
-      set(to, expiry(to + 1), before(to + 1));
-    }
-    if (--end > headStart) {
-      return;
-    }
-    // The head is never empty, so the last page takes its place.
-    long[] last = first < end ? page(end - 1).longs : null;
-    if (last == null) {
-      clear();
-    } else {
-      headStart -= PAGE;
-      head = last;
-      pages.remove(headStart / PAGE);
-    }
-  }
-
-  private long before(long index) {
-    return index == end ? total : longs(index)[offset(index) + 1];
-  }
-
-  private void set(long index, long expiry, long before) {
-    long[] longs = longs(index);
-    longs[offset(index)] = expiry;
-    longs[offset(index) + 1] = before;
-    if (index < headStart) {
-      page(index).isChanged = true;
-    }
-  }
-
-  private int offset(long index) {
-    return 2 * (int) (index >= headStart ? index - headStart : index % PAGE);
-  }
-
-  /** For an entry that still counts, whose page must therefore be there. */
-  private long[] longs(long index) {
-    long[] longs = index >= headStart ? head : page(index).longs;
-    DamagedValueException.unless(longs != null, key);
-    return longs;
-  }
-
-  private Page page(long index) {
-    return pages.computeIfAbsent(index / PAGE, this::readPage);
-  }
-
-  private byte[] pageKey(long number) {
+  final byte[] pageKey(long number) {
     return ByteBuffer.allocate(key.length + Long.BYTES).put(key).putLong(number).array();
-  }
-
-  private Page readPage(long number) {
-    Page page = new Page();
-    byte[] value = partition.get(pageKey(number));
-    if (value != null) {
-      DamagedValueException.unless(
-          Format.is(value, Format.LEDGER_PAGE) && value.length == 1 + PAGE * ENTRY_SIZE, key);
-      page.longs = readLongs(ByteBuffer.wrap(value).position(1));
-      checkOrder(page.longs, Math.max(first - number * PAGE, 0), storedExpiry, storedBefore);
-    }
-    return page;
-  }
-
-  void read(ByteBuffer in) {
-    int size = in.remaining() - HEADER_SIZE;
-    DamagedValueException.unless(size > 0 && size % ENTRY_SIZE == 0, key);
-    first = in.getLong();
-    headStart = in.getLong();
-    total = in.getLong();
-    head = readLongs(in);
-    end = headStart + head.length / 2;
-    DamagedValueException.unless(
-        0 <= first && first <= headStart && headStart <= U56.MAX && headStart % PAGE == 0, key);
-    checkOrder(head, 0, U56.MAX, total);
-    storedExpiry = head[0];
-    storedBefore = head[1];
-  }
-
-  private static long[] readLongs(ByteBuffer in) {
-    long[] longs = new long[in.remaining() / Long.BYTES];
-    for (int i = 0; i < longs.length; i++) {
-      longs[i] = in.getLong();
-    }
-    return longs;
-  }
-
-  /** Entries must rise, by sums that a ledger can hold, to the one that follows them. */
-  private void checkOrder(long[] longs, long skip, long nextExpiry, long nextBefore) {
-    long counted = 0;
-    for (int i = longs.length - 2; i >= 2 * skip; i -= 2) {
-      long fromHere = nextBefore - longs[i + 1];
-      DamagedValueException.unless(
-          0 < longs[i] && longs[i] < nextExpiry
-              && counted < fromHere && fromHere <= Machine.MAX_USED,
-          key);
-      nextExpiry = longs[i];
-      counted = fromHere;
-    }
-  }
-
-  /** Writes the pages that changed, and moves what the head has no room for to new ones. */
-  void writePages(Changes changes) {
-    int from = 0;
-    if (first >= headStart) {
-      // No page is in use, so the numbers start again, and a short ledger never needs one.
-      from = offset(first);
-      end -= first;
-      first = headStart = 0;
-    } else {
-      pages.forEach(
-          (number, page) -> {
-            if (page.isChanged) {
-              writePage(changes, number, page.longs, 0);
-            }
-          });
-    }
-    for (; end - headStart > PAGE; headStart += PAGE, from += 2 * PAGE) {
-      writePage(changes, headStart / PAGE, head, from);
-    }
-    if (from > 0) {
-      head = Arrays.copyOfRange(head, from, from + offset(end));
-    }
-  }
-
-  private void writePage(Changes changes, long number, long[] longs, int from) {
-    ByteBuffer out = ByteBuffer.allocate(1 + PAGE * ENTRY_SIZE).put(Format.LEDGER_PAGE);
-    out.asLongBuffer().put(longs, from, 2 * PAGE);
-    changes.put(pageKey(number), out.array(), longs[from + 2 * (PAGE - 1)]);
-  }
-
-  int headSize() {
-    return HEADER_SIZE + offset(end) * Long.BYTES;
-  }
-
-  void writeHead(ByteBuffer out) {
-    out.putLong(first).putLong(headStart).putLong(total);
-    for (int i = 0; i < offset(end); i++) {
-      out.putLong(head[i]);
-    }
   }
 }

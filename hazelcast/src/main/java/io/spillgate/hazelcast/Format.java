@@ -11,6 +11,9 @@ final class Format {
   static final byte LEDGER_PAGE = 4;
   static final byte LAST_CALL = 5;
   static final byte METER_WITH_TWO_RELEASES = 6;
+  static final byte METER_WITH_MARKS = 7;
+  static final byte FOLDED_LEDGER = 8;
+  static final byte FOLDED_PAGE = 9;
 
   private Format() {}
 

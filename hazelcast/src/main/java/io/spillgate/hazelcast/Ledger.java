@@ -6,7 +6,7 @@ import java.nio.ByteBuffer;
 final class Ledger extends Machine {
   private static final int HEADER_SIZE = 1 + Long.BYTES;
 
-  private final Entries entries;
+  private Entries entries;
 
   /** The expiry of the latest charge in this call, which is its receipt. */
   long receipt;
@@ -14,28 +14,29 @@ final class Ledger extends Machine {
   /** A null value is a key with no usage. */
   Ledger(byte[] key, byte[] value, long now, Partition partition) {
     super(key, now);
-    entries = new Entries(key, partition);
+    entries = new PagedEntries(key, partition);
     if (value != null) {
-      DamagedValueException.unless(
-          Format.is(value, Format.LEDGER) && value.length > HEADER_SIZE, key);
+      DamagedValueException.unless(value.length > HEADER_SIZE, key);
       ByteBuffer in = ByteBuffer.wrap(value).position(1);
       time = in.getLong();
-      entries.read(in);
       DamagedValueException.unless(0 <= time && time <= U56.MAX, key);
+      if (Format.is(value, Format.LEDGER) && entries instanceof PagedEntries paged) {
+        paged.read(in);
+      } else {
+        DamagedValueException.unless(Format.is(value, Format.FOLDED_LEDGER), key);
+        entries = new FoldedEntries(key, partition, in);
+      }
     }
   }
 
   @Override
   void write(Changes changes, long until) {
-    entries.writePages(changes);
-    ByteBuffer out = ByteBuffer.allocate(HEADER_SIZE + entries.headSize());
-    entries.writeHead(out.put(Format.LEDGER).putLong(time));
-    changes.put(key, out.array(), until);
+    changes.put(key, entries.write(changes, time), until);
   }
 
   @Override
   void clear() {
-    entries.clear();
+    entries = new PagedEntries(key, entries.partition);
   }
 
   @Override
@@ -46,8 +47,17 @@ final class Ledger extends Machine {
   @Override
   long waitFor(Ask ask, long at, long units) {
     long live = firstLive(at);
-    long firstToStay = entries.find(live, index -> entries.countFrom(index) <= units);
-    return firstToStay == live ? 0 : entries.expiry(firstToStay - 1) - at;
+    long last = lastToGo(live, units);
+    return last < live ? 0 : entries.expiry(last) - at;
+  }
+
+  /** The entry whose expiry leaves no more than {@code units}, or the one before {@code live}. */
+  private long lastToGo(long live, long units) {
+    long last;
+    do {
+      last = entries.find(live, index -> entries.countFrom(index) <= units) - 1;
+    } while (last >= live && entries.unfold(last));
+    return last;
   }
 
   @Override
@@ -65,10 +75,11 @@ final class Ledger extends Machine {
   private void addExpiring(Ask ask, long at, long expiry, long cost) {
     entries.dropBefore(firstLive(at));
     time = at;
-    long index = firstExpiringFrom(expiry);
+    long index = findToEdit(expiry);
     if (index == entries.end() || !shareEntry(ask, expiry, entries.expiry(index))) {
       if (index > entries.first() && shareEntry(ask, entries.expiry(index - 1), expiry)) {
-        entries.setExpiry(--index, expiry);
+        index = firstExpiringFrom(entries.expiry(index - 1));
+        entries.setExpiry(index, expiry);
       } else {
         entries.insert(index, expiry);
       }
@@ -87,8 +98,12 @@ final class Ledger extends Machine {
 
   @Override
   void refundNewest(Ask ask, long at) {
-    for (long left = ask.cost(); left > 0 && firstLive(at) < entries.end(); ) {
-      left -= entries.take(entries.end() - 1, left);
+    long cost = Math.min(ask.cost(), used(ask, at));
+    if (cost > 0) {
+      long index = lastToGo(firstLive(at), cost - 1);
+      cost -= entries.countFrom(index + 1);
+      entries.dropFrom(index + 1);
+      entries.take(index, cost);
     }
   }
 
@@ -99,17 +114,17 @@ final class Ledger extends Machine {
         index < entries.end()
             && entries.expiry(index) > at
             && shareEntry(ask, ask.receiptTime(), entries.expiry(index));
-    if (stillCounts && (!onlyLast || keepsOrder(ask, at, index))) {
+    if (stillCounts && (!onlyLast || index + 1 == entries.end() && keepsOrder(ask, at))) {
+      index = findToEdit(ask.receiptTime());
       entries.take(index, ask.cost());
     }
   }
 
-  /** Others may have booked the same turn. The limit must then stay full until that turn. */
-  private boolean keepsOrder(Ask ask, long at, long index) {
+  /** Others may have booked the last turn. The limit must then stay full until that turn. */
+  private boolean keepsOrder(Ask ask, long at) {
     long fullUntil = at + waitFor(ask, at, Math.max(ask.capacity() + ask.cost() - 1, 0));
-    boolean isAlone = entries.countFrom(index) <= ask.cost();
-    return index + 1 == entries.end()
-        && (isAlone || ask.expiry(fullUntil) >= entries.expiry(index));
+    long last = entries.end() - 1;
+    return entries.countFrom(last) <= ask.cost() || ask.expiry(fullUntil) >= entries.expiry(last);
   }
 
   private long firstLive(long at) {
@@ -117,7 +132,18 @@ final class Ledger extends Machine {
   }
 
   private long firstExpiringFrom(long expiry) {
-    return entries.find(entries.first(), index -> entries.expiry(index) >= expiry);
+    long found;
+    do {
+      found = entries.find(entries.first(), index -> entries.expiry(index) >= expiry);
+    } while (found < entries.end() && entries.unfold(found));
+    return found;
+  }
+
+  private long findToEdit(long expiry) {
+    long index = firstExpiringFrom(expiry);
+    Entries before = entries;
+    entries = entries.toEdit(index);
+    return entries == before ? index : firstExpiringFrom(expiry);
   }
 
   /** Whether hits with these two expiries are kept as one entry. */

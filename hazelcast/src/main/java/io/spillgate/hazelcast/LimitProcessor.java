@@ -28,8 +28,13 @@ final class LimitProcessor extends Processor {
   /** Members retry for about two minutes, after up to one spent noticing a death. */
   private static final long LAST_CALL_TTL_SECONDS = 600;
 
+  private final int classId;
   private byte[] request;
   private transient BackupProcessor backup;
+
+  LimitProcessor(int classId) {
+    this.classId = classId;
+  }
 
   @Override
   public byte[] process(Map.Entry<byte[], Object> entry) {
@@ -55,7 +60,8 @@ final class LimitProcessor extends Processor {
     byte[][] keys = new byte[in.getChar()][];
     Arrays.setAll(keys, index -> take(in, KEY_SIZE));
     Partition partition = new Partition(member, map, entry);
-    Call.Outcome outcome = new Call(partition, keys, in).run();
+    boolean mayStop = classId == SpillgateFactory.LIMIT_PROCESSOR;
+    Call.Outcome outcome = new Call(partition, keys, in, mayStop).run();
     List<Changes.Write> writes = outcome.writes();
     // A call with no keys asks whether the partition works, and that includes its backups.
     if (!writes.isEmpty() || keys.length == 0) {
@@ -81,7 +87,7 @@ final class LimitProcessor extends Processor {
 
   @Override
   public int getClassId() {
-    return SpillgateFactory.LIMIT_PROCESSOR;
+    return classId;
   }
 
   @Override

@@ -22,12 +22,17 @@ final class Meter extends Machine {
 
   private long laterRelease;
 
+  /** Null until there are any. */
+  private Marks marks;
+
   /** A null value is a key with no usage. */
-  Meter(byte[] key, byte[] value, long now) {
+  Meter(byte[] key, byte[] stored, long now) {
     super(key, now);
-    if (value == null) {
+    if (stored == null) {
       return;
     }
+    marks = Format.is(stored, Format.METER_WITH_MARKS) ? new Marks() : null;
+    byte[] value = marks == null ? stored : marks.read(key, stored);
     boolean holdsLater = Format.is(value, Format.METER_WITH_TWO_RELEASES);
     boolean holds = holdsLater || Format.is(value, Format.METER_WITH_HELD_UNITS);
     DamagedValueException.unless(
@@ -55,6 +60,11 @@ final class Meter extends Machine {
 
   @Override
   void write(Changes changes, long until) {
+    changes.put(key, marks == null ? value() : marks.around(value()), until);
+  }
+
+  /** Without the marks. */
+  byte[] value() {
     ByteBuffer out = ByteBuffer.allocate(size(held > 0, later > 0));
     byte holding = later > 0 ? Format.METER_WITH_TWO_RELEASES : Format.METER_WITH_HELD_UNITS;
     out.put(held > 0 ? holding : Format.METER);
@@ -65,7 +75,7 @@ final class Meter extends Machine {
     if (later > 0) {
       U56.put(out, later, laterRelease);
     }
-    changes.put(key, out.array(), until);
+    return out.array();
   }
 
   @Override
@@ -73,6 +83,7 @@ final class Meter extends Machine {
     level = Level.ZERO;
     held = 0;
     later = 0;
+    marks = null;
   }
 
   @Override
@@ -104,10 +115,21 @@ final class Meter extends Machine {
         passReleases(go);
       } else {
         hold(cost, go);
+        noteCharge(ask, go);
         return;
       }
     }
     level = level.plus(cost);
+    noteCharge(ask, at);
+  }
+
+  private void noteCharge(Ask ask, long joins) {
+    if (marks == null && ask.estimates() > 0) {
+      marks = new Marks();
+    }
+    if (marks != null) {
+      marks.noteCharge(ask, joins, time, level);
+    }
   }
 
   @Override
@@ -130,6 +152,9 @@ final class Meter extends Machine {
     advance(ask, at);
     long fromHeld = removeNewestHeld(ask.cost());
     level = level.minus(Level.of(ask.cost() - fromHeld), ask.period());
+    if (marks != null) {
+      marks.lower(level, at, ask.period());
+    }
   }
 
   @Override
@@ -142,11 +167,20 @@ final class Meter extends Machine {
       } else if (ask.receiptTime() == release) {
         held = Math.max(held - ask.cost(), later);
       }
-      return;
+    } else {
+      Level left = drain(ask, ask.receiptLevel(), ask.receiptTime(), at);
+      Level cost = Level.of(ask.cost());
+      Level given = !onlyLast || left.equals(level) ? left.min(cost).min(level) : Level.ZERO;
+      if (marks != null) {
+        given = marks.giveBack(ask, given, drain(ask, cost, ask.receiptTime(), at), at);
+      }
+      level = level.minus(given, ask.period());
     }
-    Level left = drain(ask, ask.receiptLevel(), ask.receiptTime(), at);
-    if (!onlyLast || left.equals(level)) {
-      level = level.minus(left.min(Level.of(ask.cost())), ask.period());
+    if (marks != null) {
+      if (ask.estimates() > 0) {
+        marks.close(ask.receiptTime(), at, ask.period());
+      }
+      marks.lower(level, at, ask.period());
     }
   }
 
@@ -168,6 +202,16 @@ final class Meter extends Machine {
   }
 
   private void advance(Ask ask, long to) {
+    while (marks != null && time < to) {
+      long until = held > 0 ? Math.min(release, to) : to;
+      marks.lower(drain(ask, level, time, until), time, ask.period());
+      marks.join(time, until, levelAt(ask, until), ask.period());
+      drainUntil(ask, until);
+    }
+    drainUntil(ask, to);
+  }
+
+  private void drainUntil(Ask ask, long to) {
     level = levelAt(ask, to);
     passReleases(to);
     time = to;

@@ -42,6 +42,9 @@ final class Partition {
   private final RecordStore<?> store;
   private final int hash;
 
+  /** How many entries have been read. */
+  int reads;
+
   Partition(HazelcastInstance member, String map, Map.Entry<?, ?> entry) {
     Node node = ((HazelcastInstanceImpl) member).node;
     Data key = ((LazyMapEntry<?, ?>) entry).getKeyData();
@@ -77,6 +80,7 @@ final class Partition {
 
   /** Null if there is no entry, and empty if its value is not a byte array. */
   byte[] get(byte[] key) {
+    reads++;
     Object value = store.get(serialize(key, hash), false, null, true);
     if (value instanceof Data data && data.getType() == BYTE_ARRAY) {
       return Arrays.copyOfRange(data.toByteArray(), DATA_HEADER_SIZE, data.totalSize());

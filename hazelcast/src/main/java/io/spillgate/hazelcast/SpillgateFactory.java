@@ -42,7 +42,7 @@ public final class SpillgateFactory implements DataSerializerHook, DataSerializa
       throw new HazelcastSerializationException(misfit);
     }
     return switch (classId) {
-      case LIMIT_PROCESSOR, FIRST_LIMIT_PROCESSOR -> new LimitProcessor();
+      case LIMIT_PROCESSOR, FIRST_LIMIT_PROCESSOR -> new LimitProcessor(classId);
       case BACKUP_PROCESSOR -> new BackupProcessor();
       default -> throw new HazelcastSerializationException(
           "this member's spillgate-hazelcast.jar is of another version (it has no class " + classId

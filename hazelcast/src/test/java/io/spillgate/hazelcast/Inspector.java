@@ -25,6 +25,7 @@ import java.util.Map;
  *       not, with its key and value in hex and its expiry in milliseconds since the epoch.
  *   <li>{@code held MAP}: how many entries the owner holds in all partitions, backups included.
  *   <li>{@code put HEX}, {@code text WORD}: sets the entry to a byte array or a string.
+ *   <li>{@code remove}: removes the entry, as its expiry would.
  * </ul>
  */
 public final class Inspector
@@ -44,6 +45,7 @@ public final class Inspector
     switch (words[0]) {
       case "put" -> entry.setValue(HexFormat.of().parseHex(words[1]));
       case "text" -> entry.setValue(words[1]);
+      case "remove" -> entry.setValue(null);
       case "held" -> reply.append(held(words[1]));
       default -> {
         Data key = ((LazyMapEntry<?, ?>) entry).getKeyData();

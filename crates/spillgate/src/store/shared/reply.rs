@@ -1,0 +1,103 @@
+//! The fields of a reply, which [`wire`](super::wire) describes.
+
+use super::wire::LARGEST;
+use crate::algorithm::{Ask, MAX_USED, Meter};
+use crate::decision::NEVER;
+use crate::{Decision, Limit, Receipt};
+
+/// A ledger after a step.
+pub(super) struct Report {
+    times_charged: u16,
+    retry_after: u64,
+    delay: u64,
+    used: u64,
+    reset_after: u64,
+    next_unit_after: u64,
+    receipt_time: u64,
+}
+
+impl Report {
+    /// Requests that were charged together differ only in what was left after each.
+    pub fn decision(&self, ask: &Ask, nth: u16) -> Decision {
+        let charged = nth < self.times_charged;
+        let charged_later = u64::from(self.times_charged.saturating_sub(nth + 1));
+        let used = self
+            .used
+            .saturating_sub(charged_later.saturating_mul(ask.cost));
+        Decision {
+            remaining: ask.limit.capacity.saturating_sub(used),
+            retry_after: match self.retry_after {
+                _ if charged => 0,
+                LARGEST => NEVER,
+                retry_after => retry_after,
+            },
+            reset_after: self.reset_after,
+            next_unit_after: self.next_unit_after,
+            delay: self.delay,
+            receipt: charged.then(|| Receipt::new(self.receipt_time, 0, ask.cost.min(MAX_USED))),
+            degraded: false,
+        }
+    }
+}
+
+/// Each read gives `None` if the reply is cut short or out of range.
+pub(super) struct Reader<'a>(pub &'a [u8]);
+
+impl Reader<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    /// How many steps the store has not run.
+    pub fn steps_left(&mut self) -> Option<usize> {
+        let Some(rest) = self.0.strip_prefix(&[255]) else {
+            return Some(0);
+        };
+        self.0 = rest;
+        Some(u16::from_be_bytes(self.take()?).into())
+    }
+
+    pub fn u56(&mut self) -> Option<u64> {
+        let mut bytes = [0; 8];
+        bytes[1..].copy_from_slice(&self.take::<7>()?);
+        Some(u64::from_be_bytes(bytes)).filter(|value| *value <= LARGEST)
+    }
+
+    pub fn meter(&mut self, limit: &Limit) -> Option<Option<Meter>> {
+        let mut meter = Meter::default();
+        match self.take()? {
+            [0] => {}
+            [255] => return Some(None),
+            [form @ (1 | 2 | 6)] => {
+                meter.time = self.u56()?;
+                meter.level = u128::from(self.u56()?) * u128::from(limit.rate.period)
+                    + u128::from(self.u56()?);
+                let held = &mut meter.held;
+                if form >= 2 {
+                    held.units = self.u56()?;
+                    held.release = self.u56().filter(|release| *release >= meter.time)?;
+                }
+                if form == 6 {
+                    held.later = self.u56().filter(|later| *later <= held.units)?;
+                    held.later_release = self.u56().filter(|release| *release >= held.release)?;
+                }
+            }
+            _ => return None,
+        }
+        Some(Some(meter))
+    }
+
+    pub fn report(&mut self) -> Option<Report> {
+        Some(Report {
+            times_charged: u16::from_be_bytes(self.take()?),
+            retry_after: self.u56()?,
+            delay: self.u56()?,
+            used: self.u56()?,
+            reset_after: self.u56()?,
+            next_unit_after: self.u56()?,
+            receipt_time: self.u56()?,
+        })
+    }
+}
