@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ pub struct Socket {
     lingering: bool,
     flush_finds_departure: bool,
     close_resets: bool,
-    _slot: Slot,
+    slot: Arc<Slot>,
 }
 
 impl Socket {
@@ -43,7 +44,7 @@ impl Socket {
             lingering: false,
             flush_finds_departure: false,
             close_resets: false,
-            _slot: slot,
+            slot: Arc::new(slot),
         })
     }
 
@@ -55,6 +56,11 @@ impl Socket {
     /// a client that merely closed its side. But hyper flushes whenever the handler is pending.
     pub fn find_departure_on_flush(&mut self) {
         self.flush_finds_departure = true;
+    }
+
+    /// The connection's place under the limit, for work that may outlast it.
+    pub fn slot(&self) -> Arc<Slot> {
+        Arc::clone(&self.slot)
     }
 
     /// The kernel does the resetting, so it happens even if this process is killed.

@@ -57,6 +57,13 @@ impl Monitor {
         for (rule, counts) in &rules {
             page.sample(&[("rule", rule)], counts.missing_key);
         }
+        page.counter(
+            "spillgate_unsettled_estimates_total",
+            "Proxied requests whose real cost never came, so that their estimate stayed charged.",
+        );
+        for (rule, counts) in &rules {
+            page.sample(&[("rule", rule)], counts.unsettled);
+        }
         page.gauge(
             "spillgate_held_requests",
             "Requests that are waiting for their turn.",

@@ -6,6 +6,7 @@ use std::io;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 
 use hyper::rt::Executor;
@@ -36,6 +37,8 @@ pub struct Client {
     /// Whether the response body that was polled last had something to send.
     body_was_ready: Cell<Option<bool>>,
     last_delivery: Cell<Option<Instant>>,
+    /// A request that outlasts the connection keeps its places.
+    _slot: Arc<Slot>,
     _named_slot: Option<Slot>,
 }
 
@@ -50,6 +53,7 @@ pub async fn converse(proxy: Rc<Proxy>, mut connection: Connection) {
     connection.socket.find_departure_on_flush();
     let port = &proxy.port;
     let mut address = connection.peer.ip().to_canonical();
+    let slot = connection.socket.slot();
     let mut named_slot = None;
     // A reader with room for one byte passes every read straight through.
     let capacity = (port.named_clients.as_ref()).map_or(1, |_| preamble::USUAL_BYTES);
@@ -74,6 +78,7 @@ pub async fn converse(proxy: Rc<Proxy>, mut connection: Connection) {
         is_multiplexed: Cell::new(false),
         body_was_ready: Cell::new(None),
         last_delivery: Cell::new(None),
+        _slot: slot,
         _named_slot: named_slot,
     });
 

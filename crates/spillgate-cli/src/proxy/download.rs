@@ -5,14 +5,15 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::BoxError;
 use super::connection::InProgress;
 use super::failure::Failure;
 use super::upstream::Lease;
+use super::{BoxError, Port, headers};
 
-/// The request is in progress until this is dropped: when it has been sent, or the client has left.
+/// The request is in progress until this is dropped.
 pub struct Download {
     content: Content,
     request: InProgress,
@@ -29,22 +30,40 @@ pub struct Relayed {
     // Dropped before `lease`, which then finds out whether the connection can be used again.
     body: Incoming,
     lease: Lease,
+    /// How long the upstream may pause between pieces.
     silence: Duration,
+    is_stream: bool,
 }
 
 impl Download {
     pub fn new(content: Content, request: InProgress) -> Self {
         Self { content, request }
     }
+
+    pub(super) fn port(&self) -> &Port {
+        &self.request.client.proxy.port
+    }
+
+    /// Whether it is an event stream or a gRPC stream, which may have no end of its own.
+    pub fn is_stream(&self) -> bool {
+        matches!(&self.content, Content::Relayed(relayed) if relayed.is_stream)
+    }
 }
 
 impl Relayed {
-    /// The upstream may pause for `silence` between pieces.
-    pub fn new(body: Incoming, lease: Lease, silence: Duration) -> Self {
+    pub(super) fn new(body: Incoming, headers: &HeaderMap, lease: Lease, port: &Port) -> Self {
+        let is_stream = body.size_hint().exact().is_none()
+            && (headers::is_event_stream(headers) || headers::is_grpc(headers));
+        let silence = if is_stream {
+            port.stream_timeout
+        } else {
+            port.upstream_timeout
+        };
         Self {
             body,
             lease,
             silence,
+            is_stream,
         }
     }
 

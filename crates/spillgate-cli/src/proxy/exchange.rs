@@ -10,10 +10,11 @@ use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
-use spillgate::http::{RateLimitHeaders, Rejection, TabBody};
+use spillgate::http::{RateLimitHeaders, Rejection};
 use spillgate::policy::{HttpRequest, Mode, Tab};
 
 use super::connection::{Client, InProgress};
+use super::departure::{Followed, Unstoppable};
 use super::download::{Content, Download, Relayed};
 use super::failure::Failure;
 use super::headers::{self, Survey};
@@ -26,34 +27,57 @@ use crate::problem::Problem;
 pub async fn answer(
     request: Request<Incoming>,
     mut in_progress: InProgress,
-) -> Result<Response<TabBody<Download>>, Infallible> {
+) -> Result<Response<Followed>, Infallible> {
     let (mut head, body) = request.into_parts();
     let body = Source::new(body);
-    let has_chunks = head.version != Version::HTTP_10;
     let is_head = head.method == Method::HEAD;
-    let ours = |mut response: Response<Bytes>, in_progress| {
-        // hyper leaves this to us in HTTP/2.
-        if is_head {
-            let length = std::mem::take(response.body_mut()).len();
-            (response.headers_mut()).insert(http::header::CONTENT_LENGTH, length.into());
-        }
-        response.map(|text| Download::new(Content::Ours(text), in_progress))
+    let refuse = |response, in_progress| {
+        Ok(ours(response, is_head, in_progress).map(|body| Followed::new(body, None)))
     };
-
-    let plain = |response: Response<_>| Ok(response.map(|body| TabBody::new(body, None)));
 
     // First, so that the policy judges the request that the upstream will see.
     let survey = headers::normalize_request(&mut head, !body.is_end_stream());
     let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
         Ok(survey) => survey,
-        Err(problem) => return plain(ours(problem.response(), in_progress)),
+        Err(problem) => return refuse(problem.response(), in_progress),
     };
-    let client = &*in_progress.client;
-    let admitted = match admit(client, &mut head, survey).await {
+    let admitted = match admit(&in_progress.client, &mut head, survey).await {
         Ok(admitted) => admitted,
-        Err(refusal) => return plain(ours(refusal, in_progress)),
+        Err(refusal) => return refuse(refusal, in_progress),
     };
+    Ok(match admitted {
+        Admitted::Closed(_) => pass_on(head, body, survey, admitted, in_progress).await,
+        Admitted::Open(_) => {
+            Unstoppable::new(pass_on(head, body, survey, admitted, in_progress)).await
+        }
+    })
+}
 
+/// An answer of our own.
+fn ours(
+    mut response: Response<Bytes>,
+    is_head: bool,
+    in_progress: InProgress,
+) -> Response<Download> {
+    // hyper leaves this to us in HTTP/2.
+    if is_head {
+        let length = std::mem::take(response.body_mut()).len();
+        (response.headers_mut()).insert(http::header::CONTENT_LENGTH, length.into());
+    }
+    response.map(|text| Download::new(Content::Ours(text), in_progress))
+}
+
+/// Sends an admitted request to the upstream, and shows its tab the response.
+async fn pass_on(
+    mut head: Parts,
+    body: Source,
+    survey: Survey,
+    admitted: Admitted,
+    in_progress: InProgress,
+) -> Response<Followed> {
+    let is_head = head.method == Method::HEAD;
+    let has_chunks = head.version != Version::HTTP_10;
+    let client = &*in_progress.client;
     let proxy = &*client.proxy;
     let upgrade = (survey.is_websocket()).then(|| head.extensions.remove::<OnUpgrade>());
     let upload = Upload::new(body, || {
@@ -65,7 +89,11 @@ pub async fn answer(
         }
     });
     let upgrade = upgrade.flatten();
-    let sent = proxy.upstream.send(head, upload, upgrade.is_some()).await;
+    let is_followed = matches!(admitted, Admitted::Open(_));
+    let sent = (proxy
+        .upstream
+        .send(head, upload, upgrade.is_some(), is_followed))
+    .await;
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
     let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {
@@ -77,12 +105,12 @@ pub async fn answer(
         }
         Ok(Relay::Tunnel(response, copying)) => {
             tunnel = Some((copying, in_progress.prolong()));
-            ours(response, in_progress)
+            ours(response, is_head, in_progress)
         }
         Err(failure) => {
             proxy.report(&failure);
             failed = Some(failure.may_have_arrived());
-            ours(failure.problem().response(), in_progress)
+            ours(failure.problem().response(), is_head, in_progress)
         }
     };
     let (mut head, body) = response.into_parts();
@@ -107,7 +135,7 @@ pub async fn answer(
             drop((tab, in_progress));
         });
     }
-    Ok(Response::from_parts(head, TabBody::new(body, tab)))
+    Response::from_parts(head, Followed::new(body, tab))
 }
 
 /// What the policy wants done with the response.
@@ -181,14 +209,7 @@ fn relay(
         let response = Response::from_parts(head, Bytes::new());
         return Ok(Relay::Tunnel(response, Box::pin(tunnel)));
     }
-    let is_stream = body.size_hint().exact().is_none()
-        && (headers::is_event_stream(&head.headers) || headers::is_grpc(&head.headers));
-    let silence = if is_stream {
-        proxy.port.stream_timeout
-    } else {
-        proxy.port.upstream_timeout
-    };
-    let body = Relayed::new(body, lease, silence);
+    let body = Relayed::new(body, &head.headers, lease, &proxy.port);
     Ok(Relay::Body(Response::from_parts(head, body)))
 }
 

@@ -1,9 +1,11 @@
 //! The public port: a reverse proxy that enforces the policy, and has no endpoints of its own.
 //!
 //! [`connection`] turns a socket into requests. [`exchange`] takes each one through the policy and
-//! on to the [`upstream`]. Bodies stream through [`upload`] and [`download`].
+//! on to the [`upstream`]. Bodies stream through [`upload`] and [`download`], and
+//! [`departure`] follows a request whose client has left.
 
 mod connection;
+mod departure;
 mod download;
 mod exchange;
 mod failure;

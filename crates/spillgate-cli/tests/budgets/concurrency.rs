@@ -46,15 +46,17 @@ pub fn a_websocket_holds_its_slot(store: &str) {
     fleet.await_remaining(1, "key=a", 1);
 }
 
-pub fn a_client_that_leaves_frees_its_slot(store: &str) {
+pub fn a_slot_outlasts_its_client_until_the_service_has_answered(store: &str) {
     let fleet = Fleet::start(store, &rule(ONE_SLOT));
-    for begin in [Fleet::begin, Fleet::begin_stream] {
-        let (client, _service) = begin(&fleet, 0, &from("a"));
+    let rests = [response("200 OK"), "0\r\n\r\n".to_owned()];
+    for (begin, rest) in [Fleet::begin, Fleet::begin_stream].into_iter().zip(rests) {
+        let (client, mut service) = begin(&fleet, 0, &from("a"));
+        leave(client);
         assert_full(&fleet);
-        drop(client);
+        service.write(rest);
         fleet.await_remaining(1, "key=a", 1);
 
-        // So does a service that breaks off.
+        // A service that breaks off frees it too.
         let (_client, service) = begin(&fleet, 0, &from("a"));
         drop(service);
         fleet.await_remaining(1, "key=a", 1);

@@ -30,11 +30,45 @@ pub fn the_cost_comes_from_a_header_or_a_trailer(store: &str) {
     service.write("0\r\nX-Used: 70\r\n\r\n");
     assert_eq!(client.read_chunk(), None);
     assert_eq!(fleet.remaining(1, "key=stream"), 9930);
+}
 
-    let (client, mut service) = fleet.begin_stream(0, &from("leaver"));
-    drop(client);
-    assert!(service.is_closed());
-    assert_eq!(fleet.remaining(1, "key=leaver"), 9000);
+pub fn a_client_that_leaves_pays_the_real_cost(store: &str) {
+    let policy = rule("limit = '10000/day'\ncost = 1000\nsettle = 'header:x-used'");
+    let fleet = Fleet::start(store, &policy);
+    let trailer = "2\r\nok\r\n0\r\nX-Used: 5000\r\n\r\n";
+
+    let (client, mut service) = fleet.begin_stream(0, &from("late"));
+    leave(client);
+    service.write(trailer);
+    fleet.await_remaining(1, "key=late", 5000);
+
+    for (key, answer) in [
+        ("head", response("200 OK\r\nX-Used: 5000")),
+        ("trailer", format!("{STREAM}{trailer}")),
+    ] {
+        let (client, mut service) = fleet.begin(0, &from(key));
+        leave(client);
+        service.write(answer);
+        fleet.await_remaining(1, &format!("key={key}"), 5000);
+    }
+}
+
+pub fn a_client_that_leaves_is_judged_by_the_answer(store: &str) {
+    let fleet = Fleet::start(
+        store,
+        &rule("limit = '1/h'\ncount.status = 401\nban = '1day'"),
+    );
+    let answer_nobody = |head| {
+        let (client, mut service) = fleet.begin(0, &from("a"));
+        leave(client);
+        service.write(response(head));
+    };
+    answer_nobody("200 OK");
+    fleet.await_remaining(0, "key=a", 1);
+    answer_nobody("401 Unauthorized");
+    eventually("the ban", || {
+        (fleet.rejected(0, &from("a")) > 3600).then_some(())
+    });
 }
 
 pub fn fifty_parallel_wrong_passwords_get_five_tries(store: &str) {

@@ -7,6 +7,7 @@
 mod common;
 
 mod clients;
+mod departures;
 mod failures;
 mod headers;
 mod holding;

@@ -1,7 +1,7 @@
 //! A proxy, and an upstream that the test plays by hand.
 
 use std::io::Read;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Shutdown, SocketAddr, TcpListener};
 
 pub use crate::common::*;
 
@@ -121,6 +121,13 @@ pub fn read_rest(connection: &mut Client) -> String {
         assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
     }
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Closes a client's connection, and returns once the proxy has noticed.
+#[track_caller]
+pub fn leave(mut client: Client) {
+    (client.stream.get_ref().shutdown(Shutdown::Write)).unwrap();
+    read_rest(&mut client);
 }
 
 /// Runs an async test, and fails it if it hangs.

@@ -1,6 +1,7 @@
 //! A response's body that keeps a request's [`Tab`] open until it ends.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
@@ -15,7 +16,8 @@ pin_project! {
     /// Holds a request's concurrency slots while `B` streams, and settles by its trailers.
     ///
     /// The last frame waits until the store has the slots back, so that the client's next request
-    /// finds them free on any node. If the client leaves, dropping the body frees them.
+    /// finds them free on any node. Dropping the body frees them too, and leaves an estimate as it
+    /// is; to learn the cost after the client has left, use [`discard_rest`](Self::discard_rest).
     pub struct TabBody<B> {
         #[pin]
         body: B,
@@ -39,9 +41,31 @@ impl<B> TabBody<B> {
         let ending = tab.map(|tab| Box::new(Ending::Open(tab)));
         Self { body, ending }
     }
+
+    /// Whether a slot or a charge still waits for the body's end.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.ending.is_some()
+    }
 }
 
 impl<B: Body<Data = Bytes>> TabBody<B> {
+    /// Reads on for the sake of the tab alone. A body may be endless, so give this a timeout.
+    pub async fn discard_rest(mut self: Pin<Box<Self>>) {
+        poll_fn(|cx| {
+            if self.is_open() && self.as_mut().poll_to_end(cx).is_ready() {
+                // A frame at a time, so that a body that is always ready starves no other task.
+                cx.waker().wake_by_ref();
+            }
+            if self.is_open() {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
+        })
+        .await;
+    }
+
     #[inline(never)]
     fn poll_to_end(
         self: Pin<&mut Self>,

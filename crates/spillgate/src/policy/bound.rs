@@ -1,6 +1,7 @@
 //! A rule tied to a store, with all that can be worked out before a request arrives.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -54,6 +55,7 @@ pub(super) struct Tallies {
     pub(super) outcomes: Counter,
     pub(super) missing_key: Tally,
     pub(super) shadow_rejected: Tally,
+    pub(super) unsettled: AtomicU64,
 }
 
 pub(super) fn shares_usage(a: &Limit, b: &Limit) -> bool {

@@ -28,6 +28,8 @@ pub struct Counts {
     pub degraded: u64,
     /// Those of the above that came without the rule's key.
     pub missing_key: u64,
+    /// Requests whose response gave `settle` no real cost, so that their estimate stayed charged.
+    pub unsettled: u64,
 }
 
 /// Counts outcomes. Each thread writes to a cache line of its own, with no atomic operation.
@@ -62,6 +64,7 @@ impl Counter {
             exempt: total(Outcome::Exempt as usize),
             degraded: total(DEGRADED),
             missing_key: 0,
+            unsettled: 0,
         }
     }
 }
@@ -99,6 +102,7 @@ impl Enforcer {
     pub fn counts(&self) -> impl Iterator<Item = (&Rule, Counts)> {
         let counts = self.rules.iter().map(|rule| Counts {
             missing_key: rule.tallies.missing_key.count(),
+            unsettled: rule.tallies.unsettled.load(Relaxed),
             ..rule.tallies.outcomes.counts()
         });
         self.policy.rules.iter().zip(counts)

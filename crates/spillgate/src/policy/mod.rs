@@ -35,6 +35,7 @@ mod conditions;
 mod counts;
 mod descriptors;
 mod enforcer;
+mod estimates;
 mod explain;
 mod file;
 mod gate;

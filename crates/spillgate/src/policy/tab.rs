@@ -9,6 +9,7 @@ use futures_util::future::{OptionFuture, join, join_all};
 use http::{HeaderMap, StatusCode};
 
 use super::bound::{BoundLimit, BoundTier};
+use super::estimates::Estimates;
 use super::verdict::{Met, Standing};
 use super::{Enforcer, Rule, Verdict};
 use crate::algorithm::Op;
@@ -23,6 +24,7 @@ use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
 pub struct Tab {
     pub(super) enforcer: Arc<Enforcer>,
     pub(super) lines: Vec<Line>,
+    pub(super) estimates: Estimates,
     /// The status that `count` goes by, once it is known.
     outcome: Option<StatusCode>,
 }
@@ -65,6 +67,7 @@ impl Tab {
         Self {
             enforcer: enforcer.myself.upgrade().expect("it is borrowed"),
             lines: Vec::new(),
+            estimates: Estimates::default(),
             outcome: None,
         }
     }
@@ -97,6 +100,12 @@ impl Tab {
         for (index, slot) in admission.slots.drain(..) {
             self.lines[first + index].slot = Some(slot);
         }
+        self.note_estimates(first);
+    }
+
+    #[cfg(feature = "tower")]
+    pub(crate) fn clock(&self) -> &crate::clock::Clock {
+        self.enforcer.limit_at(self.lines[0].place).limiter.clock()
     }
 
     /// Settles what the head of the response decides, and adds the rate-limit headers to it, in
@@ -128,6 +137,9 @@ impl Tab {
     /// 504. If the request cannot have reached the service, charges that depend on its answer go
     /// back. Otherwise they stay, but lead to no ban.
     pub async fn unanswered(mut self, may_have_arrived: bool, headers: &mut HeaderMap) {
+        if !may_have_arrived {
+            self.estimates.forget();
+        }
         let is_open = |rule: &Rule| rule.counted.is_some() || rule.settled_by.is_some();
         let settled = self.settle(false, |rule, _| {
             (!may_have_arrived && is_open(rule)).then_some(0)
@@ -149,18 +161,17 @@ impl Tab {
         let (enforcer, outcome) = (Arc::clone(&self.enforcer), self.outcome);
         for line in self.lines.iter_mut().filter(|line| line.is_open) {
             let rule = &enforcer.policy.rules[line.place.rule];
-            line.reported = line
-                .reported
-                .or_else(|| enforcer.reported_cost(rule, fields));
+            line.reported = match outcome {
+                Some(status) if !rule.counts(status) => Some(0),
+                _ => (line.reported).or_else(|| enforcer.reported_cost(rule, fields)),
+            };
         }
+        self.note_costs();
         let settled = self.settle(outcome.is_some(), |rule, line| {
             let lacks_outcome = rule.counted.is_some() && outcome.is_none();
             let lacks_cost = rule.settled_by.is_some() && line.reported.is_none();
-            match outcome {
-                Some(status) if !rule.counts(status) => Some(0),
-                _ if more_may_come && (lacks_outcome || lacks_cost) => None,
-                _ => Some(line.reported.unwrap_or(line.cost)),
-            }
+            let waits = more_may_come && (lacks_outcome || lacks_cost);
+            (!waits).then(|| line.reported.unwrap_or(line.cost))
         });
         // Where the store is away the estimate stays charged, and the client is none the worse.
         let _ = settled.await;

@@ -191,6 +191,54 @@ fn the_real_cost_comes_from_a_header_or_a_trailer() {
     let log = logged(|| drop(site.exchange(200, &[("x-used", "-5")])));
     assert_has(&log[0], "not a whole number");
     assert_eq!(site.left(), 5900, "with no real cost, the estimate stands");
+    drop(site.begin());
+    assert_eq!(site.counts("r").unsettled, 3);
+}
+
+#[tokio::test]
+async fn a_body_is_read_for_its_cost_after_the_client_has_left() {
+    let site =
+        Site::with_rule("limit = ['10000/h', '90000/day']\ncost = 1000\nsettle = 'header:x-used'");
+    let trailers = HeaderMap::from_iter([("x-used".parse().unwrap(), 5000.into())]);
+    drop(site.in_flight(1).remove(0).answer(200, &[], Some(trailers)));
+    tokio::task::yield_now().await;
+    assert_eq!((site.left(), site.counts("r").unsettled), (5000, 0));
+
+    let endless = service_fn(async |_| Ok::<_, Infallible>(Response::new(Endless)));
+    let layer = RateLimitLayer::from(site.gate.clone()).for_peer([192, 0, 2, 1].into());
+    drop(layer.layer(endless).oneshot(Request::new(())).await);
+    for (wait, unsettled) in [(599, 0), (1, 1)] {
+        site.clock.advance(seconds(wait));
+        tokio::task::yield_now().await;
+        assert_eq!((site.left(), site.counts("r").unsettled), (4000, unsettled));
+    }
+}
+
+struct Endless;
+
+impl Body for Endless {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(Some(Ok(Frame::data("more".into()))))
+    }
+}
+
+#[test]
+fn an_estimate_that_goes_back_is_not_unsettled() {
+    let site = Site::with_rule(&format!("{LOGIN}\nsettle = 'header:x-used'"));
+    site.exchange(200, &[]);
+    let (enforcer, sent) = (site.gate.current(), request("/"));
+    let mut verdict = now(enforcer.decide_request(&sent.view(), Mode::Serve)).unwrap();
+    now(verdict
+        .take_tab()
+        .unwrap()
+        .unanswered(false, &mut HeaderMap::new()));
+    assert_eq!((site.left(), site.counts("r").unsettled), (5, 0));
 }
 
 #[test]

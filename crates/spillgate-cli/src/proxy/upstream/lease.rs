@@ -9,7 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use tokio::time::Instant;
+use tokio::io::{AsyncWriteExt, copy, sink};
+use tokio::time::{Instant, timeout};
 use tokio_util::either::Either;
 
 use super::Upstream;
@@ -123,6 +124,19 @@ impl Lease {
     /// Says whose fault it is that a response broke off.
     pub fn blame(&self, error: hyper::Error) -> Failure {
         (self.upload.take_fault()).unwrap_or(Failure::Broken(error))
+    }
+
+    /// Tells the upstream that no more of the request will come, and waits for it to close too. One
+    /// that reads the body does so at once; one that does not is still at work.
+    pub(super) async fn hang_up(self) {
+        let silence = self.upstream.silence;
+        if let Some((mut stream, _)) = self.into_stream() {
+            let closing = async {
+                stream.shutdown().await?;
+                copy(&mut stream, &mut sink()).await
+            };
+            let _ = timeout(silence, closing).await;
+        }
     }
 
     /// After a 101: the stream, and the bytes that came along with the response.

@@ -63,11 +63,13 @@ impl Upstream {
     }
 
     /// Returns the head of the response, and the lease through which its body must be polled.
+    /// A request that `is_followed` and breaks off fails only once the upstream has let go of it.
     pub async fn send(
         self: &Rc<Self>,
         mut head: Parts,
         upload: Upload,
         is_upgrade: bool,
+        is_followed: bool,
     ) -> Result<(Response<Incoming>, Lease), Failure> {
         if let Some(host) = &self.connector.host {
             head.headers.insert(HOST, host.clone());
@@ -119,6 +121,9 @@ impl Upstream {
                 Fate::Failed => false,
             };
             if !(is_harmless && upload.can_start_over() && attempts < MAX_ATTEMPTS) {
+                if is_followed && failure.cause().is_none() {
+                    Box::pin(lease.hang_up()).await;
+                }
                 return Err(failure);
             }
         }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
+use super::departure::Followed;
 use crate::http::TabBody;
 use crate::policy::Tab;
 
@@ -27,6 +28,9 @@ pin_project! {
             #[pin]
             body: TabBody<B>,
         },
+        Followed {
+            followed: Box<Followed<B>>,
+        },
         Rejection {
             // Boxed, so that an admitted request's response is no larger for the wrapping.
             unsent: Option<Box<Bytes>>,
@@ -40,6 +44,21 @@ impl<B> ResponseBody<B> {
         let body = TabBody::new(body, tab);
         Self {
             source: Source::Service { body },
+        }
+    }
+
+    /// As [`passed`](Self::passed), but a cost that is yet to come outlasts the client.
+    pub(super) fn answered(body: B, tab: Option<Tab>) -> Self
+    where
+        B: Body<Data = Bytes> + Send + 'static,
+    {
+        match tab {
+            Some(tab) if tab.awaits_cost() => Self {
+                source: Source::Followed {
+                    followed: Box::new(Followed::new(body, tab)),
+                },
+            },
+            tab => Self::passed(body, tab),
         }
     }
 
@@ -68,6 +87,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project().source.project() {
             Projected::Service { body } => body.poll_frame(cx),
+            Projected::Followed { followed } => followed.body_mut().poll_frame(cx),
             Projected::Rejection { unsent } => {
                 Poll::Ready(unsent.take().map(|body| Ok(Frame::data(*body))))
             }
@@ -78,6 +98,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     fn is_end_stream(&self) -> bool {
         match &self.source {
             Source::Service { body } => body.is_end_stream(),
+            Source::Followed { followed } => followed.body().is_end_stream(),
             Source::Rejection { unsent } => unsent.is_none(),
         }
     }
@@ -86,6 +107,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     fn size_hint(&self) -> SizeHint {
         match &self.source {
             Source::Service { body } => body.size_hint(),
+            Source::Followed { followed } => followed.body().size_hint(),
             Source::Rejection { unsent } => {
                 SizeHint::with_exact(unsent.as_ref().map_or(0, |body| body.len() as u64))
             }

@@ -1,6 +1,7 @@
 //! The tower layer. It translates requests and verdicts, and holds no limiting logic.
 
 mod body;
+mod departure;
 mod service;
 
 use std::fmt;

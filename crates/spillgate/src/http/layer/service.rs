@@ -70,7 +70,7 @@ type Answer = Result<Report, Box<Response<Bytes>>>;
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
 where
     S: Service<Request<B>, Response = Response<R>> + Clone,
-    R: Body,
+    R: Body<Data = Bytes> + Send + 'static,
 {
     type Response = Response<ResponseBody<R>>;
     type Error = S::Error;
@@ -264,7 +264,7 @@ impl<S: Service<Request<B>>, B> State<S, B> {
 impl<S, B, R> Future for ResponseFuture<S, B>
 where
     S: Service<Request<B>, Response = Response<R>>,
-    R: Body,
+    R: Body<Data = Bytes> + Send + 'static,
 {
     type Output = Result<Response<ResponseBody<R>>, S::Error>;
 
@@ -295,7 +295,7 @@ where
 impl<S, B, R> State<S, B>
 where
     S: Service<Request<B>, Response = Response<R>>,
-    R: Body,
+    R: Body<Data = Bytes> + Send + 'static,
 {
     #[inline(never)]
     fn settling(tab: Tab, mut response: Response<R>) -> Self {
@@ -321,7 +321,7 @@ where
                 let (headers, tab) = ready!(work.as_mut().poll(cx));
                 let mut response = *response.take().expect("a response comes once");
                 *response.headers_mut() = headers;
-                Poll::Ready(Ok(response.map(|body| ResponseBody::passed(body, tab))))
+                Poll::Ready(Ok(response.map(|body| ResponseBody::answered(body, tab))))
             }
             Projected::Rejected { response } => Poll::Ready(Ok(
                 std::mem::take(&mut **response).map(ResponseBody::rejected)

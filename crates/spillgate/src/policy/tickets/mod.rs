@@ -121,9 +121,10 @@ impl Enforcer {
         }
         self.ask_store(&charges, mode, &mut verdict).await?;
         self.count_calls(calls, mode, &verdict);
-        let Some(tab) = verdict.take_tab() else {
+        let Some(mut tab) = verdict.take_tab() else {
             return Ok((verdict, None));
         };
+        tab.estimates.forget();
         let entries = tab.lines.iter().map(|line| Entry {
             rule: self.policy.rules[line.place.rule].name.clone(),
             tier: line.place.tier as u32,
