@@ -161,16 +161,16 @@ impl Gatherer {
     }
 
     /// Queues the job at once. The future holds little but a channel, so it is cheap to move.
-    pub fn run(self: &Arc<Self>, lane: usize, job: Job) -> impl Future<Output = Outcome> + use<> {
-        let (caller, answer) = Pending::channel();
+    pub fn run(self: &Arc<Self>, lane: usize, job: Job) -> Pending {
         let deadline = deadline::current();
+        let (caller, answer) = Pending::channel(deadline);
         if deadline.is_some() && self.late.load(Relaxed) >= MAX_LATE {
             let _ = caller.send(Err(NoAnswer::Backlog));
         } else {
             let caller = Some(caller);
             self.submit(lane, Submission { job, caller });
         }
-        answer.by(deadline)
+        answer
     }
 
     pub fn give_back(self: &Arc<Self>, op: Op, member: Member) {
@@ -184,8 +184,9 @@ impl Gatherer {
             drop(lane);
             return self.fail([submission], &failure);
         }
-        for job in self.debts_ahead_of(&submission.job) {
-            lane.queue.push_back(Submission { job, caller: None });
+        if self.fallback.debts.keys() > 0 {
+            let debts = self.debts_ahead_of(&submission.job).into_iter();
+            (lane.queue).extend(debts.map(|job| Submission { job, caller: None }));
         }
         lane.queue.push_back(submission);
         self.start_pump_if_needed(index, lane);
@@ -254,7 +255,7 @@ impl Gatherer {
                 self.errors.fetch_add(1, Relaxed);
                 self.trip(lane, &Failure::Unavailable(cause.clone()));
                 for caller in load.iter_mut().filter_map(|it| it.caller.as_mut()) {
-                    let (later, answer) = Pending::channel();
+                    let (later, answer) = Pending::channel(None);
                     let timed_out = Some(cause.clone());
                     let late = NoAnswer::Late { answer, timed_out };
                     let _ = std::mem::replace(caller, later).send(Err(late));

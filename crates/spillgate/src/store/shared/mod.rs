@@ -180,8 +180,8 @@ impl SharedStore {
         let answers = self
             .gatherer
             .run(lane, Job::together(op, Members::from_buf([member])));
-        let decision = match complete(answers.await) {
-            Ok(decisions) => decisions[0],
+        let decision = match only(answers.await) {
+            Ok(decision) => decision,
             Err(why) => self.decide_without_store(op, 0, members, why)[0],
         };
         self.conclude(members, slice::from_ref(&decision), asked);
@@ -223,7 +223,7 @@ impl SharedStore {
     async fn run_alone(&self, op: Op, member: Member) -> Result<Decision, NoAnswer> {
         let job = Job::together(op, smallvec![member]);
         let answers = self.gatherer.run(self.gatherer.lane_of(&member), job);
-        Ok(complete(answers.await)?[0])
+        only(answers.await)
     }
 
     fn adjust_without_store(
@@ -354,7 +354,8 @@ impl SharedStore {
             ..Job::together(op, members.into())
         };
         let answers = self.gatherer.run(self.gatherer.lane_of(&members[0]), job);
-        match complete(answers.await) {
+        let complete = |answers: Answers| answers.into_iter().collect::<Option<_>>();
+        match (answers.await).and_then(|it| complete(it).ok_or(NoAnswer::Damaged)) {
             Ok(decisions) => Some(decisions),
             Err(NoAnswer::Failed(Failure::KeysApart)) => None,
             Err(why) => Some(self.decide_without_store(op, min_delay, members, why)),
@@ -438,11 +439,13 @@ impl SharedStore {
     }
 }
 
-/// A decision for every member of a job, or why there is none.
-#[inline]
-fn complete(outcome: Result<Answers, NoAnswer>) -> Result<DecisionList, NoAnswer> {
-    let decisions: Option<_> = outcome?.into_iter().collect();
-    decisions.ok_or(NoAnswer::Damaged)
+/// The decision on a job of one member.
+#[inline(always)]
+fn only(outcome: Result<Answers, NoAnswer>) -> Result<Decision, NoAnswer> {
+    match outcome {
+        Ok(ref answers) => answers[0].ok_or(NoAnswer::Damaged),
+        Err(why) => Err(why),
+    }
 }
 
 impl fmt::Debug for SharedStore {

@@ -1,8 +1,11 @@
 //! What a caller gets back for a job.
 
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use tokio::sync::oneshot;
+use tokio::time::{Sleep, sleep_until};
 
 use super::Failure;
 use super::gather::runtime_stopped;
@@ -63,30 +66,43 @@ impl From<NoAnswer> for Error {
 }
 
 /// An outcome that is yet to come.
-pub(super) struct Pending(oneshot::Receiver<Outcome>);
+pub(super) struct Pending {
+    receiver: Option<oneshot::Receiver<Outcome>>,
+    /// Boxed, so that a caller with no deadline carries no timer.
+    deadline: Option<Pin<Box<Sleep>>>,
+}
 
 impl Pending {
     #[inline]
-    pub fn channel() -> (oneshot::Sender<Outcome>, Self) {
+    pub fn channel(deadline: Option<Instant>) -> (oneshot::Sender<Outcome>, Self) {
         let (sender, receiver) = oneshot::channel();
-        (sender, Self(receiver))
+        let deadline = deadline.map(|at| Box::pin(sleep_until(at.into())));
+        let receiver = Some(receiver);
+        (sender, Self { receiver, deadline })
     }
+}
+
+impl Future for Pending {
+    type Output = Outcome;
 
     #[inline]
-    pub async fn outcome(&mut self) -> Outcome {
-        let outcome = (&mut self.0).await;
-        outcome.unwrap_or_else(|_| Err(NoAnswer::Failed(runtime_stopped())))
-    }
-
-    #[inline]
-    pub async fn by(mut self, deadline: Option<Instant>) -> Outcome {
-        let Some(deadline) = deadline else {
-            return self.outcome().await;
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let receiver = self.receiver.as_mut().expect("it has not ended");
+        match Pin::new(receiver).poll(cx) {
+            Poll::Ready(Ok(outcome)) => return Poll::Ready(outcome),
+            Poll::Ready(Err(_)) => return Poll::Ready(Err(NoAnswer::Failed(runtime_stopped()))),
+            Poll::Pending => {}
+        }
+        let Some(deadline) = &mut self.deadline else {
+            return Poll::Pending;
         };
-        // Boxed, so that a caller with no deadline carries no timer.
-        let timed = Box::pin(tokio::time::timeout_at(deadline.into(), self.outcome())).await;
-        timed.unwrap_or(Err(NoAnswer::Late {
-            answer: self,
+        ready!(deadline.as_mut().poll(cx));
+        let answer = Self {
+            receiver: self.receiver.take(),
+            deadline: None,
+        };
+        Poll::Ready(Err(NoAnswer::Late {
+            answer,
             timed_out: None,
         }))
     }

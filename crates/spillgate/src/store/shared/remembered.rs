@@ -52,6 +52,8 @@ struct Entry {
 pub(super) struct Asked {
     at: u64,
     forgotten: u64,
+    /// Something was remembered of one of its keys, which an admission would outdate.
+    has_entry: bool,
 }
 
 impl Entry {
@@ -144,14 +146,30 @@ impl Remembered {
     }
 
     /// The rejection of this set if one is known, or else what [`Remembered::note`] will need.
+    #[inline]
     pub fn recall(&self, members: &[Member], now: u64) -> Result<DecisionList, Asked> {
-        let mut forgotten = 0;
+        let mut asked = Asked {
+            at: now,
+            forgotten: 0,
+            has_entry: false,
+        };
+        for member in members {
+            let mut shard = self.shard(member);
+            asked.forgotten += shard.forgotten;
+            asked.has_entry |= shard.find(member.item.digest).is_some();
+        }
+        match (asked.has_entry && self.enabled).then(|| self.rejection(members, now)) {
+            Some(Some(rejection)) => Ok(rejection),
+            _ => Err(asked),
+        }
+    }
+
+    fn rejection(&self, members: &[Member], now: u64) -> Option<DecisionList> {
         let each = members.iter().map(|member| {
             let mut shard = self.shard(member);
-            forgotten += shard.forgotten;
             let ask = member.item.ask();
             let known = shard.find(member.item.digest).and_then(|way| {
-                let entry = way.as_mut().filter(|_| self.enabled)?;
+                let entry = way.as_mut()?;
                 let answer = entry.answer(&ask, now)?;
                 (!entry.refers(&ask, &answer)).then_some(answer)
             });
@@ -162,15 +180,22 @@ impl Remembered {
         });
         let decisions: DecisionList = each.collect();
         if decisions.iter().all(Decision::is_allowed) {
-            return Err(Asked { at: now, forgotten });
+            return None;
         }
         self.hits.fetch_add(1, Relaxed);
-        Ok(decisions)
+        Some(decisions)
     }
 
     /// Takes in what the store answered.
+    #[inline]
     pub fn note(&self, members: &[Member], decisions: &[Decision], asked: Asked) {
         let rejected = !decisions.iter().all(Decision::is_allowed);
+        if self.enabled && (rejected || asked.has_entry) {
+            self.revise(members, decisions, asked, rejected);
+        }
+    }
+
+    fn revise(&self, members: &[Member], decisions: &[Decision], asked: Asked, rejected: bool) {
         let forgotten = || {
             members
                 .iter()

@@ -1,15 +1,17 @@
 //! Keeps the node's copy of each key's usage in line with the store's answers.
 
 use super::Fallback;
-use crate::algorithm::{LATEST, Op, Seen};
+use crate::algorithm::{LATEST, Op, Patience, Seen};
 use crate::decision::NEVER;
 use crate::limit::{BLOCK_UNITS, Role};
+use crate::store::memory::Item;
 use crate::store::shared::Member;
 use crate::store::shared::wire::Job;
 use crate::{Algorithm, Decision, Limit, Receipt};
 
 /// Clocks that are this close, in microseconds, count as the same.
 const TOLERANCE: i64 = 5000;
+const PREFETCH_AHEAD: usize = 4;
 
 /// How far the store's clock is ahead of this node's, in microseconds.
 #[derive(Clone, Copy)]
@@ -52,15 +54,26 @@ impl Fallback {
     /// Takes in the answers to a call's jobs, which the store gave at its time `answered`.
     pub(in crate::store::shared) fn learn<'a>(
         &self,
-        jobs: impl Iterator<Item = &'a Job>,
+        jobs: impl Iterator<Item = &'a Job> + Clone,
         answers: &[Option<Decision>],
         answered: u64,
         skew: Skew,
     ) {
+        // Each key's memory is fetched a few answers before it is needed.
+        let mut upcoming = jobs
+            .clone()
+            .flat_map(|job| &job.members)
+            .skip(PREFETCH_AHEAD);
         let asked = jobs.flat_map(|job| job.members.iter().map(move |member| (&job.op, member)));
         let mut answers = asked.zip(answers).peekable();
         let mut charged = 0;
         while let Some(((op, member), answer)) = answers.next() {
+            if let Some(next) = upcoming
+                .next()
+                .filter(|it| it.item.digest != member.item.digest)
+            {
+                self.local.prefetch(next.item.digest);
+            }
             let Some(answer) = answer else { continue };
             if *op == Op::Reset || !self.follows(&member.item.terms.limit) {
                 continue;
@@ -111,7 +124,11 @@ impl Fallback {
             is_complete: !self.debts.has(member),
         };
         let now = to_own_time.store_time(answered);
-        self.local.apply_at(Op::Recall(seen), &member.item, now);
+        let item = Item {
+            patience: Patience::NONE,
+            ..member.item
+        };
+        self.local.apply_at(Op::Recall(seen), &item, now);
     }
 }
 

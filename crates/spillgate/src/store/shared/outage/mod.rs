@@ -202,7 +202,9 @@ impl Gatherer {
         let limit = &member.item.terms.limit;
         if let (Op::Refund(Some(receipt)), true) = (op, self.fallback.follows(limit)) {
             let receipt = self.skew_of(member).receipt_for_node(limit, receipt);
-            let _ = (self.fallback.local).apply(Op::Refund(Some(receipt)), &member.item);
+            // The copy of a bucket is only a level, in which no receipt has a place.
+            let refund = Op::Refund(Some(receipt).filter(|_| !limit.algorithm.is_bucket()));
+            let _ = self.fallback.local.apply(refund, &member.item);
         }
         let mut after = [*member];
         after[0].item.cost = 0;

@@ -53,7 +53,7 @@ impl Gatherer {
         self.late.fetch_add(1, Relaxed);
         self.runtime.spawn(async move {
             let outcome = loop {
-                match answer.outcome().await {
+                match answer.await {
                     Err(NoAnswer::Late { answer: later, .. }) => answer = later,
                     outcome => break outcome,
                 }
@@ -89,10 +89,10 @@ impl Gatherer {
     }
 
     /// What the keys of `job` owe. The store must hear of it first, or it would admit too much.
-    #[inline]
+    #[cold]
     pub(in crate::store::shared) fn debts_ahead_of(&self, job: &Job) -> Vec<Job> {
         let (debts, mut jobs) = (&self.fallback.debts, Vec::new());
-        if debts.keys() > 0 && matches!(job.op, Op::Check | Op::Peek) {
+        if matches!(job.op, Op::Check | Op::Peek) {
             for member in job.members.iter().filter(|member| debts.has(member)) {
                 let (key, most) = (member.state_key(), jobs.len() + STEPS_AHEAD);
                 debts.take(
