@@ -118,6 +118,11 @@ impl Monitor {
         );
         page.sample(&[("kind", "remembered")], shared.remembered);
         page.sample(&[("kind", "leased")], shared.leased);
+        page.gauge(
+            "spillgate_store_owed_keys",
+            "Keys whose usage in an outage has yet to be charged to the store.",
+        )
+        .value(shared.owed_keys);
         page.gauge("spillgate_lease_keys", "Keys that are tracked for leases.")
             .value(shared.lease_keys);
     }
