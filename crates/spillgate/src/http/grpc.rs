@@ -15,13 +15,12 @@ pub(super) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
 }
 
 /// The status that a response's head amounts to. `None` for a gRPC call that has not failed at
-/// once, and so has its own in the trailers. gRPC-Web keeps those in the body, which we do not read.
+/// once, and so has its own in the trailers.
 pub(crate) fn outcome(status: StatusCode, headers: &HeaderMap) -> Option<StatusCode> {
-    let Some(content_type) = content_type(headers).filter(|_| status.is_success()) else {
-        return Some(status);
-    };
-    let is_web = content_type.as_bytes().starts_with(b"application/grpc-web");
-    status_in(headers).or(is_web.then_some(status))
+    match content_type(headers) {
+        Some(_) if status.is_success() => status_in(headers),
+        _ => Some(status),
+    }
 }
 
 /// The `grpc-status` among these fields, as the HTTP status that `google.rpc.Code` pairs it with.

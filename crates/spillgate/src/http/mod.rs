@@ -7,6 +7,7 @@
 
 pub(crate) mod client;
 pub(crate) mod grpc;
+pub(crate) mod grpc_web;
 pub(crate) mod headers;
 #[cfg(feature = "tower")]
 mod layer;

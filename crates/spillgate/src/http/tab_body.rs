@@ -72,8 +72,12 @@ impl<B: Body<Data = Bytes>> TabBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let mut this = self.project();
-        if let Some(Ending::Open(_)) = this.ending.as_deref() {
-            let last = match ready!(this.body.as_mut().poll_frame(cx)).transpose() {
+        if let Some(Ending::Open(tab)) = this.ending.as_deref_mut() {
+            let next = ready!(this.body.as_mut().poll_frame(cx)).transpose();
+            if let Ok(Some(frame)) = &next {
+                tab.see(frame.data_ref().map_or(&[], |data| data));
+            }
+            let last = match next {
                 Ok(Some(frame)) if frame.is_data() && !this.body.is_end_stream() => {
                     return Poll::Ready(Some(Ok(frame)));
                 }

@@ -13,6 +13,7 @@ use super::estimates::Estimates;
 use super::verdict::{Met, Standing};
 use super::{Enforcer, Rule, Verdict};
 use crate::algorithm::Op;
+use crate::http::grpc_web::WebTrailers;
 use crate::http::{RateLimitHeaders, grpc, retry_after};
 use crate::limiter::Admission;
 use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
@@ -27,6 +28,7 @@ pub struct Tab {
     pub(super) estimates: Estimates,
     /// The status that `count` goes by, once it is known.
     outcome: Option<StatusCode>,
+    web_trailers: Option<Box<WebTrailers>>,
 }
 
 /// One limit's share of a tab.
@@ -69,6 +71,7 @@ impl Tab {
             lines: Vec::new(),
             estimates: Estimates::default(),
             outcome: None,
+            web_trailers: None,
         }
     }
 
@@ -121,6 +124,7 @@ impl Tab {
         has_body: bool,
     ) -> Option<Self> {
         self.outcome = grpc::outcome(status, headers);
+        self.web_trailers = WebTrailers::of(headers).map(Box::new);
         self.settle_by(headers, has_body).await;
         if let Some(length) = retry_after::pause_in(status, headers) {
             self.pause(length).await;
@@ -149,9 +153,19 @@ impl Tab {
         self.headers().apply(headers);
     }
 
+    /// A piece of the body is going by.
+    pub(crate) fn see(&mut self, data: &[u8]) {
+        if let Some(trailers) = &mut self.web_trailers {
+            trailers.see(data);
+        }
+    }
+
     /// The body has ended, with these trailers.
-    pub(crate) async fn close(mut self, trailers: HeaderMap) {
-        self.outcome = self.outcome.or_else(|| grpc::status_in(&trailers));
+    pub(crate) async fn close(mut self, mut trailers: HeaderMap) {
+        trailers.extend(self.web_trailers.iter().flat_map(|it| it.fields()));
+        // Compressed trailers cannot be read, and must not make every call a failure.
+        let if_unread = self.web_trailers.is_some().then_some(StatusCode::OK);
+        self.outcome = (self.outcome.or_else(|| grpc::status_in(&trailers))).or(if_unread);
         self.settle_by(&trailers, false).await;
         self.free_slots().await;
     }

@@ -6,10 +6,11 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use http_body::{Body, Frame};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 use spillgate::http::{RateLimitLayer, ResponseBody};
 use spillgate::policy::Mode;
 use tower::{Layer, ServiceExt, service_fn};
@@ -115,7 +116,8 @@ fn a_grpc_failure_counts_by_its_own_status() {
     const GRPC: (&str, &str) = ("content-type", "application/grpc");
     let site = Site::with_rule(LOGIN);
     site.exchange(200, &[GRPC, ("grpc-status", "16")]);
-    site.exchange(200, &[("content-type", "application/grpc-web+proto")]);
+    let web = site.exchange(200, &[("content-type", "application/grpc-web+proto")]);
+    now(web.collect()).unwrap();
     for (code, left) in [(Some(0), 4), (Some(7), 3), (Some(14), 3), (None, 2)] {
         let trailers =
             code.map(|code| HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.into())]));
@@ -126,6 +128,48 @@ fn a_grpc_failure_counts_by_its_own_status() {
             .collect())
         .unwrap();
         assert_eq!(site.left(), left, "{code:?}");
+    }
+}
+
+#[test]
+fn grpc_web_gives_its_status_and_cost_in_the_body() {
+    let site = Site::with_rule("limit = '100/h'\ncount.status = 401\nsettle = 'header:x-used'");
+    // A message that looks like trailers, then the real ones.
+    let frames = |code| {
+        let message = b"\0\0\0\0\x13\x80\0\0\0\x0egrpc-status: 0".to_vec();
+        let text = format!("grpc-status: {code:02}\r\nx-used:10\r\n");
+        [
+            message,
+            [&[0x80, 0, 0, 0, text.len() as u8], text.as_bytes()].concat(),
+        ]
+    };
+    let as_text = |code| {
+        frames(code)
+            .map(|it| BASE64_STANDARD.encode(it))
+            .concat()
+            .into_bytes()
+    };
+    for (variant, body, piece, left) in [
+        ("+proto", frames(0).concat(), 999, 100),
+        ("+proto", frames(16).concat(), 999, 90),
+        ("", frames(16).concat(), 1, 80),
+        ("-text", as_text(0), 3, 80),
+        ("-text", as_text(16), 3, 70),
+    ] {
+        let service = service_fn(async |_| {
+            let pieces = body
+                .chunks(piece)
+                .map(|it| Ok::<_, Infallible>(Frame::data(Bytes::copy_from_slice(it))));
+            let body = StreamBody::new(futures_lite::stream::iter(Vec::from_iter(pieces)));
+            let content_type = format!("application/grpc-web{variant}");
+            Response::builder()
+                .header("content-type", content_type)
+                .body(body)
+        });
+        let layer = RateLimitLayer::from(site.gate.clone()).for_peer([192, 0, 2, 1].into());
+        let response = now(layer.layer(service).oneshot(Request::new(()))).unwrap();
+        assert_eq!(now(response.collect()).unwrap().to_bytes(), body);
+        assert_eq!(site.left(), left, "{variant}");
     }
 }
 
