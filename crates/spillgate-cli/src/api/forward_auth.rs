@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use http::header::UPGRADE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use spillgate::http::Rejection;
 use spillgate::policy::{HttpRequest, Mode};
@@ -17,9 +16,6 @@ static DESCRIPTION: [HeaderName; 4] = [
     HeaderName::from_static("x-forwarded-method"),
     HeaderName::from_static("x-forwarded-host"),
 ];
-
-/// The client's `Upgrade`, which is about one connection, so that proxies do not pass it on.
-static CLIENTS_UPGRADE: HeaderName = HeaderName::from_static("spillgate-upgrade");
 
 impl Api {
     pub(super) async fn forward_auth(
@@ -44,9 +40,6 @@ impl Api {
             return Err(Problem::invalid(
                 "describe the client's request in X-Forwarded-For, -Method, -Host and -Uri",
             ));
-        }
-        for line in Vec::from_iter(headers.get_all(&CLIENTS_UPGRADE).iter().cloned()) {
-            headers.append(UPGRADE, line);
         }
         let enforcer = self.gate.current();
         let request = HttpRequest::forwarded(headers, peer)?;

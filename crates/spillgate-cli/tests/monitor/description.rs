@@ -86,7 +86,7 @@ impl Description {
             let described = headers
                 .iter()
                 .copied()
-                .filter(|it| it.0.starts_with("X-Forwarded") || it.0 == "Spillgate-Upgrade");
+                .filter(|it| it.0.starts_with("X-Forwarded"));
             for (name, _) in names.chain(described) {
                 self.check_parameter(&operation, name);
             }

@@ -150,7 +150,6 @@ fn gateways(api: &mut Description, server: &Server) {
         ("X-Forwarded-Method", "GET"),
         ("X-Forwarded-Host", "example.com"),
         ("X-Forwarded-Uri", "/site"),
-        ("Spillgate-Upgrade", "websocket"),
     ];
     let entries = json!([{"key": "user", "value": "a"}]);
     let call = json!({"domain": "d", "hitsAddend": 1, "descriptors": [

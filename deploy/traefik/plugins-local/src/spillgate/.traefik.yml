@@ -1,5 +1,5 @@
 displayName: Spillgate
 type: middleware
 import: spillgate
-summary: Does for Spillgate what forwardAuth leaves out.
+summary: Asks Spillgate about each request.
 testData: {}
