@@ -90,10 +90,8 @@ async fn pass_on(
     });
     let upgrade = upgrade.flatten();
     let is_followed = matches!(admitted, Admitted::Open(_));
-    let sent = (proxy
-        .upstream
-        .send(head, upload, upgrade.is_some(), is_followed))
-    .await;
+    let sending = (proxy.upstream).send(head, upload, upgrade.is_some(), is_followed);
+    let sent = sending.await;
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
     let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {

@@ -81,6 +81,19 @@ fn clients_are_told_apart_as_a_server_would() {
 }
 
 #[test]
+fn an_ipv4_client_is_one_client_however_it_arrived() {
+    let clients = [
+        "192.0.2.1",
+        "64:ff9b::192.0.2.1",
+        "2002:c000:201:7::1",
+        "64:ff9b::192.0.2.2",
+        "64:ff9b::192.0.2.3",
+    ];
+    let desk = Desk::with_log(&clients.map(|it| combined(it, 0, "GET /")).concat());
+    assert_eq!(desk.summary("log --limit 1/min")["clients"], 3);
+}
+
+#[test]
 fn forwarded_addresses_count_only_behind_a_trusted_proxy() {
     let trailing = combined("10.0.0.1", 0, "GET /").replace('\n', " \"198.51.100.9, 192.0.2.1\"\n");
     let leading = [
