@@ -247,6 +247,16 @@ fn a_damaged_file_is_set_aside_and_none_of_it_is_loaded() {
 }
 
 #[test]
+fn the_policy_file_is_not_taken_for_the_state() {
+    let (disk, policy) = (Disk::new(), "[[rule]]\nname = 'api'\nlimit = '1/s'\n");
+    fs::write(disk.file(), policy).unwrap();
+    let outcome = finish(disk.command(&[]).arg("--config").arg(disk.file()));
+    assert_fails(outcome, &["cannot keep the state", "not a Spillgate state"]);
+    assert_eq!(fs::read_to_string(disk.file()).unwrap(), policy);
+    assert_eq!(fs::read_dir(&disk.0).unwrap().count(), 1);
+}
+
+#[test]
 fn a_full_disk_is_reported_and_costs_neither_the_service_nor_the_old_file() {
     let disk = Disk::with_many(20_000, SystemTime::now());
     let before = fs::read(disk.file()).unwrap();

@@ -72,8 +72,11 @@ fn only_a_change_of_usage_is_written() {
 #[test]
 fn an_unusable_file_is_set_aside_and_never_over_an_earlier_one() {
     let (_directory, path) = place();
+    let mut damaged_at_the_start = altered(|_| {});
+    damaged_at_the_start[..9].copy_from_slice(b"scribbles");
     let files = [
-        (b"notes".to_vec(), ErrorKind::InvalidData),
+        (damaged_at_the_start, ErrorKind::InvalidData),
+        (b"spillg".to_vec(), ErrorKind::InvalidData),
         (Vec::new(), ErrorKind::InvalidData),
         (altered(|bytes| bytes[16] = 3), ErrorKind::Unsupported),
     ];
@@ -90,6 +93,20 @@ fn an_unusable_file_is_set_aside_and_never_over_an_earlier_one() {
     });
     for (path, bytes) in kept {
         assert_eq!(fs::read(path).unwrap(), bytes);
+    }
+}
+
+#[test]
+fn a_file_that_was_never_a_state_file_is_refused_and_left_alone() {
+    let (directory, path) = place();
+    let disk_image = [&[0; 40_000][..], b"CD001", &[0; 99]].concat();
+    let files = [&b"\n"[..], b"spillgate state is kept in /var", &disk_image];
+    for bytes in files {
+        fs::write(&path, bytes).unwrap();
+        let error = StateFile::open(&path, MemoryStore::builder()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert_eq!(fs::read(&path).unwrap(), bytes);
+        assert_eq!(names_in(&directory), ["state"]);
     }
 }
 

@@ -1,6 +1,6 @@
 //! What surrounds the records: a header, blocks and a checksum.
 
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 
 use crc32fast::Hasher;
 
@@ -8,7 +8,7 @@ use super::damaged;
 
 /// Every version starts with this and its number, and ends with the same checksum. So a later
 /// version can be told from damage.
-pub(super) const MAGIC: &[u8; 16] = b"spillgate state\n";
+const MAGIC: &[u8; 16] = b"spillgate state\n";
 const VERSION: u32 = 2;
 
 pub(super) struct Header {
@@ -110,15 +110,41 @@ impl<R: Read + Seek> Reader<R> {
     }
 }
 
+/// Whether this is saved state, however damaged. Anything else is somebody's file.
+pub(super) fn is_state(input: &mut (impl Read + Seek)) -> io::Result<bool> {
+    let mut start = Vec::new();
+    (input.by_ref().take(MAGIC.len() as u64)).read_to_end(&mut start)?;
+    if MAGIC.starts_with(&start) {
+        return Ok(true);
+    }
+    // A power cut can leave zeros in place of the bytes.
+    input.rewind()?;
+    let mut bytes = BufReader::new(&mut *input).bytes();
+    if (bytes.find(|byte| !matches!(byte, Ok(0))).transpose()?).is_none() {
+        return Ok(true);
+    }
+    // If only the start is damaged, the checksum still tells.
+    match verify_checksum(input) {
+        Err(error) if error.kind() == ErrorKind::InvalidData => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
 fn verify(input: &mut (impl Read + Seek)) -> io::Result<()> {
-    let length = input.seek(SeekFrom::End(0))?;
     input.rewind()?;
     if array(input)? != *MAGIC {
         return Err(damaged("it is damaged, or not a Spillgate state file"));
     }
-    input.rewind()?;
+    verify_checksum(input)
+}
+
+/// Takes the first bytes to be [`MAGIC`], whatever they are.
+fn verify_checksum(input: &mut (impl Read + Seek)) -> io::Result<()> {
+    let length = input.seek(SeekFrom::End(0))?;
+    input.seek(SeekFrom::Start(MAGIC.len() as u64))?;
     let (mut checksum, mut buffer) = (Hasher::new(), vec![0; 64 << 10]);
-    let mut left = length.saturating_sub(size_of::<u32>() as u64);
+    checksum.update(MAGIC);
+    let mut left = length.saturating_sub((MAGIC.len() + size_of::<u32>()) as u64);
     while left > 0 {
         let size = left.min(buffer.len() as u64);
         let part = &mut buffer[..size as usize];

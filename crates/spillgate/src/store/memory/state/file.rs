@@ -1,13 +1,13 @@
 //! Saved state on disk: private, replaced atomically, and written by one process at a time.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::Restored;
-use super::envelope::MAGIC;
+use super::envelope::is_state;
 use crate::{MemoryStore, MemoryStoreBuilder};
 
 /// As Linux.
@@ -60,14 +60,16 @@ pub enum Found {
 
 impl StateFile {
     /// Makes a store with these options, from the file if there is one, and holds the file against
-    /// other processes until dropped. A bad file or a failing disk is no error here:
+    /// other processes until dropped. A damaged file or a failing disk is no error here:
     /// [`found`](Self::found) reports the first, and [`save`](Self::save) the second.
     ///
     /// # Errors
     /// [`WouldBlock`](ErrorKind::WouldBlock) if another `StateFile` holds the file, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is a directory, a device or the like.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is a directory, a device, or a file
+    /// that was never a state file. Nothing is then moved or made.
     pub fn open(path: impl AsRef<Path>, options: MemoryStoreBuilder) -> io::Result<Self> {
         let mut place = Place::new(path.as_ref())?;
+        place.ensure_it_is_ours()?;
         let is_claimed = match place.claim() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error),
             other => other.is_ok(),
@@ -176,6 +178,22 @@ impl Place {
         Ok(Self { path, lock: None })
     }
 
+    /// A slip in a path must not cost somebody a file.
+    fn ensure_it_is_ours(&self) -> io::Result<()> {
+        let cause = match holds_state(&self.path) {
+            Ok(true) => return Ok(()),
+            Ok(false) => "it is not a Spillgate state file".to_owned(),
+            // Of a file that cannot be read, only the lock shows that state was kept there.
+            Err(_) if !self.path.exists() || self.beside(".lock").exists() => return Ok(()),
+            Err(error) => format!("it cannot be read ({error}), and may not be a state file"),
+        };
+        let advice = "name another file, or move this one away";
+        Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            format!("{cause}; {advice}"),
+        ))
+    }
+
     fn directory(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
@@ -209,13 +227,9 @@ impl Place {
     /// Removes what a process left that died while it saved, but no other file of that name.
     fn remove_unfinished_save(&self) {
         let name = self.beside(".tmp");
-        let mut start = Vec::new();
-        let is_read = fs::symlink_metadata(&name).is_ok_and(|it| it.is_file())
-            && File::open(&name)
-                .and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start))
-                .is_ok();
-        // A power cut can leave zeros in place of the bytes.
-        if is_read && (MAGIC.starts_with(&start) || start.iter().all(|byte| *byte == 0)) {
+        if fs::symlink_metadata(&name).is_ok_and(|it| it.is_file())
+            && holds_state(&name).unwrap_or(false)
+        {
             let _ = fs::remove_file(name);
         }
     }
@@ -246,6 +260,10 @@ impl Place {
         let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
         written
     }
+}
+
+fn holds_state(path: &Path) -> io::Result<bool> {
+    is_state(&mut File::open(path)?)
 }
 
 fn lock(name: &Path) -> io::Result<File> {
