@@ -18,7 +18,7 @@ const MAX_KEY_BYTES: usize = 1024;
 const MAX_KEY_PARTS: usize = 16;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_ALL: usize = 64;
-const MAX_BATCH: usize = 10_000;
+pub const MAX_BATCH: usize = 10_000;
 /// Above this a JSON number with a fraction or exponent may have been rounded.
 const MAX_EXACT_FLOAT: f64 = (1u64 << 53) as f64;
 

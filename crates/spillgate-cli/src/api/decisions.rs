@@ -6,9 +6,10 @@ use hyper::body::Body;
 use spillgate::policy::{Mode, Outcome, Verdict};
 
 use super::answer::{self, DECISION_BYTES};
-use super::body::{MAX_BATCH_BYTES, MAX_CALL_BYTES};
+use super::body::{BYTES_PER_CALL, Kind};
 use super::calls::{self, Fields, Question};
-use super::{Api, Endpoint, Request, Response};
+use super::{Api, Caller, Endpoint, Request, Response};
+use crate::listener::Held;
 use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
@@ -17,12 +18,18 @@ impl Api {
         &self,
         endpoint: Endpoint,
         request: &mut Request,
+        caller: &Caller,
     ) -> Result<Response, Problem> {
         let body = request.body_mut();
-        let body = match endpoint {
-            _ if body.is_end_stream() => Bytes::new(),
-            Endpoint::Batch => self.bodies.read(body, MAX_BATCH_BYTES).await?,
-            _ => self.bodies.read(body, MAX_CALL_BYTES).await?,
+        let kind = match endpoint {
+            Endpoint::Batch => Kind::Batch,
+            _ => Kind::Call,
+        };
+        let (body, held) = if body.is_end_stream() {
+            (Bytes::new(), None)
+        } else {
+            let (body, held) = self.bodies.read(body, kind, &caller.account).await?;
+            (body, Some(held))
         };
         let spare = std::mem::take(request.headers_mut());
         let query = request.uri().query().unwrap_or_default();
@@ -30,10 +37,10 @@ impl Api {
             Endpoint::Check | Endpoint::Reserve => Mode::Check,
             Endpoint::Peek => Mode::Peek,
             // Boxed so that a plain check does not pay for moving their state.
-            Endpoint::Batch => return Box::pin(self.batch(query, &body, spare)).await,
+            Endpoint::Batch => return Box::pin(self.batch(query, &body, held, spare)).await,
             Endpoint::Reset => return Box::pin(self.reset(query, &body, spare)).await,
             Endpoint::Followup(kind) => {
-                let answer = Box::pin(self.follow_up(kind, query, &body)).await?;
+                let answer = Box::pin(self.follow_up(kind, query, &body, caller)).await?;
                 return Ok(answer::json(spare, answer));
             }
         };
@@ -55,8 +62,9 @@ impl Api {
         let verdict = match (mode, question.wait) {
             (_, wait) if matches!(endpoint, Endpoint::Reserve) => {
                 let mode = if wait == Some(true) { Mode::Wait } else { mode };
+                let reserving = caller.while_present(self.hold(enforcer.reserve(calls, mode)));
                 let verdict;
-                (verdict, ticket) = Box::pin(self.hold(enforcer.reserve(calls, mode))).await??;
+                (verdict, ticket) = Box::pin(reserving).await???;
                 verdict
             }
             (_, None | Some(false)) => enforcer.decide(calls, mode).await?,
@@ -76,11 +84,20 @@ impl Api {
         Ok(response)
     }
 
-    async fn batch(&self, query: &str, body: &[u8], spare: HeaderMap) -> Result<Response, Problem> {
+    async fn batch(
+        &self,
+        query: &str,
+        body: &[u8],
+        mut held: Option<Held>,
+        spare: HeaderMap,
+    ) -> Result<Response, Problem> {
         if !query.is_empty() {
             return Err(Problem::invalid("a batch takes no query parameters"));
         }
         let fields = calls::parse_batch(body)?;
+        if let Some(held) = &mut held {
+            held.resize(body.len() + fields.len() * BYTES_PER_CALL);
+        }
         let calls: Vec<_> = fields.iter().map(Fields::call).collect();
         let stopwatch = Stopwatch::start();
         let decisions = self.gate.current().decide_batch(&calls).await?;

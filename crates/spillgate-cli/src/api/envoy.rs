@@ -2,18 +2,20 @@
 
 use http::StatusCode;
 
-use super::{Api, Request, Response, answer, monitoring};
-use crate::envoy::MAX_MESSAGE_BYTES;
+use super::body::Kind;
+use super::{Api, Caller, Request, Response, answer, monitoring};
 use crate::problem::Problem;
 
 impl Api {
     /// `POST /json`.
-    pub(super) async fn envoy_call(&self, request: &mut Request) -> Result<Response, Problem> {
+    pub(super) async fn envoy_call(
+        &self,
+        request: &mut Request,
+        caller: &Caller,
+    ) -> Result<Response, Problem> {
         self.access.admit_caller(request.headers())?;
-        let body = self
-            .bodies
-            .read(request.body_mut(), MAX_MESSAGE_BYTES)
-            .await?;
+        let read = (self.bodies).read(request.body_mut(), Kind::Envoy, &caller.account);
+        let (body, _held) = read.await?;
         let (status, body) = self.envoy.decide_json(&body).await?;
         let mut response = answer::json(std::mem::take(request.headers_mut()), body);
         *response.status_mut() = status;

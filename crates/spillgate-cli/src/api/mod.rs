@@ -3,6 +3,7 @@
 mod access;
 mod answer;
 mod body;
+mod caller;
 mod calls;
 mod decisions;
 mod envoy;
@@ -12,7 +13,6 @@ mod routes;
 mod tickets;
 
 use std::convert::Infallible;
-use std::io::Cursor;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,12 +27,13 @@ use hyper_util::rt::TokioIo;
 use spillgate::policy::Gate;
 
 use crate::envoy::Service;
-use crate::listener::{Connection, Listeners, Options, Shutdown};
+use crate::listener::{Connection, Listeners, Options, Shutdown, Unsent};
 use crate::monitor::Monitor;
 use crate::problem::Problem;
 pub use access::{Access, Token};
 pub use answer::open_decision;
 use body::Bodies;
+use caller::Caller;
 pub use calls::DEFAULT_RULE;
 use routes::Route;
 
@@ -105,28 +106,38 @@ impl Api {
             peer,
             watch,
         } = connection;
+        socket.find_departure_on_flush();
+        socket.keep_unsent_data_here();
         let (api, peer) = (&*self, peer.ip());
+        let caller = &Caller::new(socket, watch.account());
         let service = service_fn(|mut request| {
             let busy = watch.busy();
             async move {
-                let response = api.route(&mut request, peer).await;
+                let response = api.route(&mut request, peer, caller).await;
                 drop(busy);
                 let response = response.unwrap_or_else(error_response);
-                Ok::<_, Infallible>(response.map(|body| Full::new(Cursor::new(body))))
+                Ok::<_, Infallible>(
+                    response.map(|body| Full::new(Unsent::only(body, &caller.account))),
+                )
             }
         });
-        socket.find_departure_on_flush();
         let connection = http1::Builder::new()
             .half_close(true)
-            // Answers are small: copying one after its head is cheaper than a vectored write.
-            .writev(false)
+            // Or hyper would copy answers to a buffer that stays as large as the largest of them.
+            .writev(true)
+            .max_buf_size(MAX_HEAD_BYTES)
             .max_header_size(MAX_HEAD_BYTES)
-            .serve_connection(TokioIo::new(socket), service);
+            .serve_connection(TokioIo::new(caller), service);
         // A client that breaks off or talks nonsense has had its answer from hyper.
         let _ = watch.drive(connection, |it| it.graceful_shutdown()).await;
     }
 
-    async fn route(&self, request: &mut Request, peer: IpAddr) -> Result<Response, Problem> {
+    async fn route(
+        &self,
+        request: &mut Request,
+        peer: IpAddr,
+        caller: &Caller,
+    ) -> Result<Response, Problem> {
         let (methods, route) = routes::find(request.uri().path())?;
         if let Some(allowed) = methods.instead_of(request.method()) {
             return Ok(only(allowed));
@@ -134,13 +145,13 @@ impl Api {
         match route {
             Route::Decide(endpoint) => {
                 self.access.admit_caller(request.headers())?;
-                self.decide(endpoint, request).await
+                self.decide(endpoint, request, caller).await
             }
             Route::ForwardAuth => self.forward_auth(request, peer).await,
             // Boxed, so that other requests do not carry their futures.
-            Route::EnvoyCall => Box::pin(self.envoy_call(request)).await,
-            Route::Report(report) => Box::pin(self.report(report, request)).await,
-            Route::Asset(asset) => Ok(monitoring::asset(asset)),
+            Route::EnvoyCall => Box::pin(self.envoy_call(request, caller)).await,
+            Route::Report(report) => Box::pin(self.report(report, request, caller)).await,
+            Route::Asset(asset) => Box::pin(self.asset(asset, caller)).await,
             Route::EnvoyHealth => Ok(self.envoy_health()),
             Route::Alive => Ok(healthy()),
             Route::Ready => self.readiness().map(|()| healthy()),

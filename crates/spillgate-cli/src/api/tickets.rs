@@ -10,7 +10,7 @@ use spillgate::policy::Settlement;
 use spillgate::{Decision, Limit};
 
 use super::calls::{self, Question};
-use super::{Api, Followup};
+use super::{Api, Caller, Followup};
 use crate::problem::Problem;
 
 impl Api {
@@ -20,10 +20,14 @@ impl Api {
         kind: Followup,
         query: &str,
         body: &[u8],
+        caller: &Caller,
     ) -> Result<Vec<u8>, Problem> {
         let answer = match kind {
             Followup::Settle => self.settle(TicketFields::parse(query, body)?).await?,
-            Followup::Renew => self.renew(TicketFields::parse(query, body)?).await?,
+            Followup::Renew => {
+                let renewing = self.renew(TicketFields::parse(query, body)?);
+                caller.while_present(renewing).await??
+            }
             Followup::Pause => self.pause(Question::parse_pause(query, body)?).await?,
         };
         Ok(format!("{answer}\n").into_bytes())

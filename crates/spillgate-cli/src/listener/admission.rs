@@ -150,6 +150,7 @@ mod tests {
             is_shared_peer: Arc::new(|peer| peer.is_loopback()),
             timeouts: Timeouts::new(Duration::from_secs(1)),
             plain_http: true,
+            buffers: Arc::default(),
         })
     }
 

@@ -5,6 +5,7 @@
 //! dealt to, so handlers need not be `Send` and can keep state per thread without locks.
 
 mod admission;
+mod buffers;
 mod shutdown;
 mod socket;
 mod watch;
@@ -24,6 +25,7 @@ use tokio::task::spawn_local;
 
 use admission::Admission;
 pub use admission::{Places, Slot};
+pub use buffers::{Account, Buffers, Held, STEP_BYTES, Unsent};
 use shutdown::Stage;
 pub use shutdown::{Drain, Shutdown};
 pub use socket::Socket;
@@ -44,6 +46,8 @@ pub struct Options {
     pub timeouts: Timeouts,
     /// Whether clients speak HTTP without TLS, and so can be told why they are dropped.
     pub plain_http: bool,
+    /// The cap on requests and unread answers, which ports share.
+    pub buffers: Arc<Buffers>,
 }
 
 /// An accepted connection, as a handler gets it.
@@ -258,7 +262,7 @@ async fn serve<H, F>(
             () = watches.sweep() => {}
             next = accepted.recv() => {
                 let Some(Accepted { stream, peer, slot }) = next else { break };
-                let watch = watches.add();
+                let watch = watches.add(&options.buffers);
                 if let Ok(socket) = Socket::new(stream, slot, watch.clone(), options.plain_http) {
                     spawn_local(handler(Connection { socket, peer, watch }));
                 }

@@ -71,6 +71,38 @@ impl Socket {
         }
     }
 
+    /// Keeps the kernel from taking megabytes of an answer that the client does not read, which
+    /// would be outside our cap.
+    pub fn keep_unsent_data_here(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(&self.stream).set_tcp_notsent_lowat(64 << 10);
+    }
+
+    /// Whether the client has closed at least its sending side. It asks the kernel, since what the
+    /// runtime last heard may be from before this process was paused.
+    pub fn has_closed(&self) -> bool {
+        match SockRef::from(&self.stream).peek(&mut [MaybeUninit::uninit()]) {
+            Ok(0) => true,
+            // The close may be behind a further request.
+            Ok(_) => {
+                let readiness = pin!(self.stream.ready(Interest::READABLE));
+                let readiness = readiness.poll(&mut Context::from_waker(Waker::noop()));
+                matches!(readiness, Poll::Ready(Ok(it)) if it.is_read_closed())
+            }
+            Err(error) => error.kind() != io::ErrorKind::WouldBlock,
+        }
+    }
+
+    /// Whether the client has answered what we wrote with a reset.
+    pub fn was_reset(&self) -> bool {
+        !matches!(self.stream.take_error(), Ok(None)) || self.stream.peer_addr().is_err()
+    }
+
+    /// Writes one byte, whatever the runtime last heard of the socket. Says whether it could.
+    pub fn write_now(&self, byte: u8) -> bool {
+        SockRef::from(&self.stream).send(&[byte]).is_ok()
+    }
+
     fn has_left(&self, cx: &mut Context<'_>) -> io::Result<bool> {
         Ok(
             match self.stream.poll_peek(cx, &mut ReadBuf::new(&mut [0]))? {
@@ -119,7 +151,7 @@ impl AsyncRead for Socket {
         let before = buf.filled().len();
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_read(cx, buf));
         if buf.filled().len() > before {
-            self.watch.note_read();
+            self.watch.note_read(buf.filled().len() - before);
         }
         poll
     }
@@ -132,7 +164,7 @@ impl AsyncWrite for Socket {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_write(cx, buf));
-        self.watch.note_write(poll.is_pending());
+        self.watch.note_write(&poll);
         poll
     }
 
@@ -149,7 +181,7 @@ impl AsyncWrite for Socket {
             return self.poll_write(cx, &joined);
         }
         let poll = self.unless_stalled(cx, |stream, cx| stream.poll_write_vectored(cx, bufs));
-        self.watch.note_write(poll.is_pending());
+        self.watch.note_write(&poll);
         poll
     }
 

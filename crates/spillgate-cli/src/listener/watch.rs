@@ -2,14 +2,17 @@
 //! what it is waiting for, and each thread looks over its connections a few times a second.
 
 use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use tokio::time::{Interval, MissedTickBehavior};
+
+use super::buffers::{Account, Buffers};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 const DRAIN_SWEEP_EVERY: Duration = Duration::from_millis(20);
@@ -64,6 +67,7 @@ struct State {
     expired: AtomicBool,
     draining: AtomicBool,
     waker: Mutex<Option<Waker>>,
+    account: Arc<Account>,
 }
 
 /// One connection's tie to the stall timeouts and the drain.
@@ -72,6 +76,12 @@ pub struct Watch(Arc<State>);
 
 /// A request in progress. While one lives, the head and idle timeouts do not run.
 pub struct Busy(Watch);
+
+impl Busy {
+    pub fn account(&self) -> &Arc<Account> {
+        self.0.account()
+    }
+}
 
 impl Drop for Busy {
     fn drop(&mut self) {
@@ -96,6 +106,11 @@ impl Watch {
         self.0.requests.fetch_add(1, Relaxed);
         self.now_awaiting(awaiting::NEXT_REQUEST);
         Busy(self.clone())
+    }
+
+    /// Where the handler counts the memory that this connection's requests and answers take.
+    pub fn account(&self) -> &Arc<Account> {
+        &self.0.account
     }
 
     /// Says that the connection is HTTP/2, where bytes between requests are not a request's start.
@@ -169,6 +184,12 @@ impl Watch {
         self.0.requests.load(Relaxed) > 0
     }
 
+    /// For a connection that keeps us waiting, which is for a body or for it to read.
+    fn is_reading_a_body(&self) -> bool {
+        let is_writing = self.0.sweeps_blocked.load(Relaxed) > 0;
+        self.is_busy() && !is_writing && !self.0.multiplexed.load(Relaxed)
+    }
+
     pub(super) fn is_tunnel(&self) -> bool {
         self.0.tunnel.load(Relaxed)
     }
@@ -193,7 +214,8 @@ impl Watch {
         self.0.awaiting.load(Relaxed) == awaiting::REST_OF_HEAD && !self.0.multiplexed.load(Relaxed)
     }
 
-    pub(super) fn note_read(&self) {
+    pub(super) fn note_read(&self, bytes: usize) {
+        self.0.account.note_moved(bytes);
         match self.0.awaiting.load(Relaxed) {
             awaiting::FIRST_BYTE => self.0.awaiting.store(awaiting::REST_OF_HEAD, Relaxed),
             awaiting::NEXT_REQUEST if !self.is_busy() && !self.0.multiplexed.load(Relaxed) => {
@@ -207,8 +229,9 @@ impl Watch {
         self.0.has_unread.store(true, Relaxed);
     }
 
-    pub(super) fn note_write(&self, blocked: bool) {
-        if !blocked {
+    pub(super) fn note_write(&self, outcome: &Poll<io::Result<usize>>) {
+        if let Poll::Ready(written) = outcome {
+            self.0.account.note_moved(*written.as_ref().unwrap_or(&0));
             self.0.sweeps_blocked.store(0, Relaxed);
         } else if self.0.sweeps_blocked.load(Relaxed) == 0 {
             self.0.sweeps_blocked.store(1, Relaxed);
@@ -263,8 +286,11 @@ impl Watches {
         }
     }
 
-    pub fn add(&mut self) -> Watch {
-        let watch = Watch::default();
+    pub fn add(&mut self, buffers: &Arc<Buffers>) -> Watch {
+        let watch = Watch(Arc::new(State {
+            account: Account::new(buffers),
+            ..State::default()
+        }));
         self.all.push(watch.clone());
         watch
     }
@@ -276,6 +302,10 @@ impl Watches {
         for watch in &self.all {
             if watch.has_stalled(&self.timeouts) {
                 watch.0.expired.store(true, Relaxed);
+                watch.wake();
+            } else if watch.0.account.must_give_way() {
+                // A handler that is reading a body lets go by itself, and tells the client why.
+                (watch.0.expired).store(!watch.is_reading_a_body(), Relaxed);
                 watch.wake();
             } else if watch.is_holding() && watch.0.has_unread.swap(false, Relaxed) {
                 // A socket that is readable already gives no sign when the client closes it.

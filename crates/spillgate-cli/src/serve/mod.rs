@@ -9,7 +9,7 @@ use spillgate::policy::Gate;
 use tokio::time::timeout;
 
 use crate::api::{self, Access};
-use crate::listener::{Drain, Listeners, Options, Timeouts};
+use crate::listener::{Buffers, Drain, Listeners, Options, Timeouts};
 use crate::monitor::{Monitor, MostRejected};
 use crate::reload::Reloader;
 use crate::settings::{Flags, Loaded, ProcessSettings};
@@ -131,5 +131,6 @@ fn port_options(process: &ProcessSettings, gate: &Gate, descriptors_each: u64) -
         is_shared_peer: Arc::new(move |peer| gate.current().policy().trusts(peer)),
         timeouts: Timeouts::new(process.client_timeout),
         plain_http: true,
+        buffers: Buffers::new(process.max_memory.as_u64()),
     }
 }

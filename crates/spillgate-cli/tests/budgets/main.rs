@@ -13,6 +13,7 @@ mod bad_input;
 mod blocks;
 mod calendar;
 mod concurrency;
+mod departures;
 mod fleet;
 mod manual;
 mod refusals;
@@ -51,6 +52,8 @@ on_every_store! {
     tickets::a_ticket_cannot_be_forged,
     tickets::requests_and_tokens_go_together,
     tickets::a_ticket_outlives_a_reload,
+    departures::logins_that_time_out_on_a_paused_server_cost_nothing,
+    departures::a_caller_that_only_closes_its_side_gets_a_ticket,
     responses::the_cost_comes_from_a_header_or_a_trailer,
     responses::a_client_that_leaves_pays_the_real_cost,
     responses::a_client_that_leaves_is_judged_by_the_answer,

@@ -356,3 +356,35 @@ async fn reflection_describes_each_service_with_every_type_that_it_uses() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_caller_that_takes_no_answers_gives_way_and_others_are_served() {
+    let server = serve(LIMITS, &["--max-memory", "16MiB", "--client-timeout", "1h"]);
+    let call = Bytes::from(framed(&request(b"deaf").encode_to_vec()));
+    let (mut unread, mut connections) = (Vec::new(), tokio::task::JoinSet::new());
+    for _ in 0..20 {
+        let socket = tokio::net::TcpStream::connect(server.address_of(GRPC)).await;
+        let mut builder = h2::client::Builder::new();
+        let handshake = builder.initial_window_size(0).handshake(socket.unwrap());
+        let (sender, connection) = handshake.await.unwrap();
+        connections.spawn(connection);
+        let token = None;
+        let deaf = Channel { sender, token };
+        for _ in 0..1000 {
+            let (response, mut body) = deaf.open(SHOULD_RATE_LIMIT).await;
+            body.send_data(call.clone(), true).unwrap();
+            unread.push(response);
+        }
+    }
+    let closed = tokio::time::timeout(PATIENCE, connections.join_next()).await;
+    assert!(closed.is_ok(), "20 MiB of answers were kept");
+    assert_eq!(Channel::to(&server).await.remaining(b"honest").await, 99);
+}
+
+#[tokio::test]
+async fn methods_that_need_no_token_take_only_small_messages() {
+    let server = serve(LIMITS, &[]);
+    let name = framed(&"x".repeat(5000).encode_to_vec());
+    let outcome = Channel::to(&server).await.call(CHECK, [&*name]).await;
+    assert_eq!(outcome.unwrap_err().0, 8);
+}

@@ -8,6 +8,7 @@ mod common;
 
 mod access;
 mod bad_input;
+mod buffers;
 mod check;
 mod connections;
 mod decisions;

@@ -1,9 +1,9 @@
 //! gRPC's framing of one HTTP/2 stream: messages with a length in front, and a status at the end.
 
-use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use prost::Message;
 
 use crate::envoy::MAX_MESSAGE_BYTES;
+use crate::listener::{Account, Held, STEP_BYTES, Unsent};
 use crate::problem::Problem;
 
 const CANCELLED: u16 = 1;
@@ -29,8 +30,10 @@ pub const UNAUTHENTICATED: u16 = 16;
 
 /// Whether the message is compressed, and its length.
 const PREFIX_BYTES: usize = 5;
-/// What the unfinished messages of one thread may hold together.
-const MAX_UNFINISHED_BYTES: usize = 64 << 20;
+/// For health and reflection, which need no token, and repeat or keep what they are sent.
+const MAX_OPEN_MESSAGE_BYTES: usize = 4 << 10;
+/// What a caller can send on a stream that we are not reading.
+const STREAM_WINDOW: usize = 64 << 10;
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -109,41 +112,43 @@ pub fn deadline(headers: &HeaderMap) -> Option<Instant> {
     Instant::now().checked_add(timeout - kept)
 }
 
-/// How long, and with how much memory, one thread waits for messages.
-pub struct Patience {
-    timeout: Duration,
-    unfinished_bytes: Cell<usize>,
-}
-
-impl Patience {
-    pub fn new(timeout: Duration) -> Self {
-        Self {
-            timeout,
-            unfinished_bytes: Cell::new(0),
-        }
-    }
-}
-
-pub struct Call<'p> {
+pub struct Call<'a> {
     body: RecvStream,
     /// What has arrived beyond the last message.
     unread: Bytes,
-    respond: SendResponse<Bytes>,
-    reply: Option<SendStream<Bytes>>,
-    patience: &'p Patience,
-    /// This call's part of `unfinished_bytes`.
-    held: usize,
+    respond: SendResponse<Unsent>,
+    reply: Option<SendStream<Unsent>>,
+    timeout: Duration,
+    max_message_bytes: usize,
+    account: &'a Arc<Account>,
+    head_bytes: usize,
+    /// The head, and the message that is arriving or being decided.
+    held: Held,
 }
 
-impl<'p> Call<'p> {
-    pub fn new(body: RecvStream, respond: SendResponse<Bytes>, patience: &'p Patience) -> Self {
+impl<'a> Call<'a> {
+    pub fn new(
+        head: &http::request::Parts,
+        body: RecvStream,
+        respond: SendResponse<Unsent>,
+        timeout: Duration,
+        account: &'a Arc<Account>,
+    ) -> Self {
+        let (path, fields) = (head.uri.path(), head.headers.iter());
+        let fields = fields.map(|(name, value)| name.as_str().len() + value.len());
         Self {
             body,
             unread: Bytes::new(),
             respond,
             reply: None,
-            patience,
-            held: 0,
+            timeout,
+            max_message_bytes: match path.starts_with("/grpc.") {
+                true => MAX_OPEN_MESSAGE_BYTES,
+                false => MAX_MESSAGE_BYTES,
+            },
+            account,
+            head_bytes: path.len() + fields.sum::<usize>(),
+            held: account.hold(0),
         }
     }
 
@@ -167,7 +172,7 @@ impl<'p> Call<'p> {
     }
 
     async fn frame(&mut self) -> Result<Option<Bytes>, Failure> {
-        let timeout = self.patience.timeout;
+        let timeout = self.timeout;
         let mut reading = pin!(self.read_frame());
         // Nearly always it is here already, and a timer would be wasted.
         if let Poll::Ready(frame) = poll_fn(|cx| Poll::Ready(reading.as_mut().poll(cx))).await {
@@ -185,10 +190,13 @@ impl<'p> Call<'p> {
             if let Some(length) = self.announced_length()?
                 && self.unread.len() >= PREFIX_BYTES + length
             {
+                self.hold(self.unread.len(), false)?;
                 self.unread.advance(PREFIX_BYTES);
                 return Ok(Some(self.unread.split_to(length)));
             }
-            self.hold(self.unread.len())?;
+            if !self.body.is_end_stream() {
+                self.hold(self.unread.len(), true)?;
+            }
             let Some(data) = self.body.data().await.transpose()? else {
                 return match self.unread.is_empty() {
                     true => Ok(None),
@@ -218,25 +226,28 @@ impl<'p> Call<'p> {
             ));
         }
         match u32::from_be_bytes(*length) as usize {
-            length @ ..=MAX_MESSAGE_BYTES => Ok(Some(length)),
+            length if length <= self.max_message_bytes => Ok(Some(length)),
             _ => Err(Failure::new(
                 RESOURCE_EXHAUSTED,
                 format!(
                     "the message is larger than {} KiB",
-                    MAX_MESSAGE_BYTES / 1024
+                    self.max_message_bytes / 1024
                 ),
             )),
         }
     }
 
-    /// Notes that this call keeps `bytes` while it waits for more.
-    fn hold(&mut self, bytes: usize) -> Result<(), Failure> {
-        let total = &self.patience.unfinished_bytes;
-        total.set(total.get() - std::mem::replace(&mut self.held, bytes) + bytes);
-        if bytes > 0 && total.get() > MAX_UNFINISHED_BYTES {
+    /// Notes that this call keeps `bytes` of messages. Only a large call is ever refused, since
+    /// Envoy lets the request pass when it is.
+    fn hold(&mut self, bytes: usize, awaits_client: bool) -> Result<(), Failure> {
+        self.held.await_client(awaits_client);
+        let bytes = bytes + self.head_bytes;
+        if bytes <= STEP_BYTES {
+            self.held.resize(bytes);
+        } else if !self.held.try_resize(bytes) {
             return Err(Failure::new(
                 RESOURCE_EXHAUSTED,
-                "too many large messages are arriving at once",
+                "too many large messages and unread answers",
             ));
         }
         Ok(())
@@ -255,7 +266,7 @@ impl<'p> Call<'p> {
                     .send_response(head(HeaderMap::with_capacity(1)), false)?,
             ),
         };
-        Ok(reply.send_data(frame.into(), false)?)
+        Ok(reply.send_data(Unsent::new(frame, self.account), false)?)
     }
 
     /// Waits until the caller has taken what was sent, so that replies cannot pile up here.
@@ -263,10 +274,12 @@ impl<'p> Call<'p> {
         let Some(reply) = &mut self.reply else {
             return Ok(());
         };
+        let mut unread = self.account.hold(STREAM_WINDOW);
+        unread.await_client(true);
         reply.reserve_capacity(1);
         while reply.capacity() == 0 {
             let more = poll_fn(|cx| reply.poll_capacity(cx));
-            let more = tokio::time::timeout(self.patience.timeout, more).await;
+            let more = tokio::time::timeout(self.timeout, more).await;
             (more.ok().flatten())
                 .ok_or_else(|| Failure::new(CANCELLED, "the caller does not read"))??;
         }
@@ -298,12 +311,6 @@ impl<'p> Call<'p> {
             Some(reply) => reply.send_trailers(spare),
             None => self.respond.send_response(head(spare), true).map(drop),
         };
-    }
-}
-
-impl Drop for Call<'_> {
-    fn drop(&mut self) {
-        let _ = self.hold(0);
     }
 }
 

@@ -12,8 +12,8 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::Request;
@@ -23,9 +23,9 @@ use tokio::task::spawn_local;
 
 use super::alarm::Alarm;
 use super::{MAX_MESSAGE_BYTES, Service};
-use crate::listener::{Busy, Connection, Listeners, Options, Watch};
+use crate::listener::{Busy, Connection, Listeners, Options, Unsent, Watch};
 use crate::monitor::Way;
-use call::{Call, Failure, Patience};
+use call::{Call, Failure};
 pub use guard::Guard;
 
 const MAX_STREAMS: u32 = 1024;
@@ -43,7 +43,8 @@ struct Port {
 /// One thread's share of the port.
 struct Server {
     port: Arc<Port>,
-    patience: Patience,
+    /// How long a caller may take to send a message, or to read on.
+    timeout: Duration,
 }
 
 /// Opens the port, and returns the line that announces it.
@@ -67,7 +68,7 @@ pub fn listen(
     let address = listeners.listen(address, options, move || {
         let server = Rc::new(Server {
             port: Arc::clone(&port),
-            patience: Patience::new(timeout),
+            timeout,
         });
         move |connection| Rc::clone(&server).converse(connection)
     })?;
@@ -79,6 +80,7 @@ pub fn listen(
 impl Server {
     async fn converse(self: Rc<Self>, connection: Connection) {
         let (peer, watch) = (connection.peer.ip(), connection.watch);
+        connection.socket.keep_unsent_data_here();
         let port = Arc::clone(&self.port);
         let outcome = match &port.guard.tls {
             None => self.serve(connection.socket, peer, watch).await,
@@ -140,12 +142,12 @@ impl Server {
     async fn answer(
         self: Rc<Self>,
         request: Request<RecvStream>,
-        respond: SendResponse<Bytes>,
+        respond: SendResponse<Unsent>,
         peer: IpAddr,
-        _busy: Busy,
+        busy: Busy,
     ) {
         let (head, body) = request.into_parts();
-        let mut call = Call::new(body, respond, &self.patience);
+        let mut call = Call::new(&head, body, respond, self.timeout, busy.account());
         let outcome = self.route(&head, &mut call).await;
         call.finish(outcome.as_ref().err(), head.headers);
         if let Err(failure) = outcome
@@ -193,15 +195,15 @@ impl Server {
 
 /// Answers the calls of one connection, until it closes.
 struct Calls<S, A> {
-    connection: h2::server::Connection<S, Bytes>,
-    arrived: Vec<(Request<RecvStream>, SendResponse<Bytes>)>,
+    connection: h2::server::Connection<S, Unsent>,
+    arrived: Vec<(Request<RecvStream>, SendResponse<Unsent>)>,
     answer: A,
 }
 
 impl<S, A, F> Future for Calls<S, A>
 where
     S: AsyncRead + AsyncWrite + Unpin,
-    A: Fn(Request<RecvStream>, SendResponse<Bytes>) -> F + Unpin,
+    A: Fn(Request<RecvStream>, SendResponse<Unsent>) -> F + Unpin,
     F: Future<Output = ()> + 'static,
 {
     type Output = ();
