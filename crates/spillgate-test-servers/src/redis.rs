@@ -318,8 +318,9 @@ impl Server {
     /// Waits until this node of a cluster says that every slot is served.
     pub fn wait_for_cluster(&self) {
         wait_until("the cluster is up", || {
-            self.call::<String>("CLUSTER INFO")
-                .contains("cluster_state:ok")
+            // Without `cluster-require-full-coverage`, it is ok before it knows every shard.
+            let info: String = self.call("CLUSTER INFO");
+            info.contains("cluster_state:ok") && info.contains("cluster_slots_assigned:16384")
         });
     }
 }

@@ -52,7 +52,8 @@ struct Routes {
 
 /// What one source says.
 struct Layout {
-    lanes: Vec<Address>,
+    /// `None` where it knows of no server.
+    lanes: Vec<Option<Address>>,
     /// Every node of a cluster; otherwise empty.
     members: Vec<Address>,
 }
@@ -60,7 +61,7 @@ struct Layout {
 impl Layout {
     fn one_server(address: Address) -> Self {
         Self {
-            lanes: vec![address; LANES],
+            lanes: vec![Some(address); LANES],
             members: Vec::new(),
         }
     }
@@ -190,7 +191,14 @@ impl Topology {
         let (place, Layout { lanes, members }) = select_ok(asked).await?.0;
         sources.rotate_left(place);
 
-        let lanes: Vec<_> = lanes.iter().map(|address| self.node_at(address)).collect();
+        // A node may not have heard of a shard yet, which is no reason to stop using that. If we
+        // have not either, another member may redirect us, or will say what is wrong.
+        let known = self.routes().lanes.clone();
+        let other = (members.iter().find(|it| **it != sources[0])).unwrap_or(&sources[0]);
+        let lanes = Vec::from_iter(lanes.iter().enumerate().map(|(lane, address)| {
+            let known = known.get(lane).map(|node| &node.address);
+            self.node_at(address.as_ref().or(known).unwrap_or(other))
+        }));
         let mut routes = self.routes();
         (routes.nodes).retain(|address, _| {
             *address == sources[0] || lanes.iter().any(|node| node.address == *address)
@@ -253,8 +261,10 @@ async fn ask_cluster(link: &Link, source: &Address) -> Result<Layout, Failure> {
         .query_async(&mut link.connection())
         .await)
         .map_err(|error| failure(source, &error))?;
-    // A lane that no range covers goes to the source, which will say what is wrong.
-    let mut layout = Layout::one_server(source.clone());
+    let mut layout = Layout {
+        lanes: vec![None; LANES],
+        members: Vec::new(),
+    };
     let address = |node: &Value| {
         let [host, port, ..] = node.as_sequence()? else {
             return None;
@@ -269,7 +279,7 @@ async fn ask_cluster(link: &Link, source: &Address) -> Result<Layout, Failure> {
             for lane in
                 (0..LANES).filter(|lane| (*first..=*last).contains(&(slot_of(*lane) as i64)))
             {
-                layout.lanes[lane] = master.clone();
+                layout.lanes[lane] = Some(master.clone());
             }
             layout.members.push(master);
             layout.members.extend(replicas.iter().filter_map(address));

@@ -184,3 +184,23 @@ async fn a_lost_shard_affects_only_its_clients_until_its_replica_takes_over() {
             .all(|it| it.remaining() == 9 && !it.is_degraded())
     );
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_node_that_has_not_heard_of_a_shard_does_not_take_it_away() {
+    let cluster = Cluster::with("cluster-require-full-coverage no");
+    let store = patient_builder().connect(&cluster.url()).await.unwrap();
+    let limiter = store.limiter("test", limit(SlidingLog, "10/day"));
+    use_keys(&limiter, 300).await;
+    // Whichever is asked next lacks one, as in a cluster that has just been formed.
+    for (at, shard) in cluster.shards.iter().enumerate() {
+        let id: String = cluster.shards[(at + 1) % 3].call("CLUSTER MYID");
+        shard.call::<()>(&format!("CLUSTER FORGET {id}"));
+        shard.call::<()>("CONFIG RESETSTAT");
+    }
+    let was_asked = |shard: &Server| !shard.info("cmdstat_cluster|slots").is_empty();
+    eventually("a survey", async || cluster.shards.iter().any(was_asked)).await;
+    for _ in 0..3 {
+        use_keys(&limiter, 300).await;
+    }
+}
