@@ -29,10 +29,10 @@ use crate::Error;
 static MACHINES: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
         include_str!("lua/request.lua"),
-        include_str!("lua/meter.lua"),
         include_str!("lua/marks.lua"),
-        include_str!("lua/ledger.lua"),
+        include_str!("lua/meter.lua"),
         include_str!("lua/folds.lua"),
+        include_str!("lua/ledger.lua"),
         include_str!("lua/steps.lua"),
     ))
 });

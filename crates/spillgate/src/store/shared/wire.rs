@@ -14,7 +14,7 @@
 //!                         here, or 0 within one
 //! reply    if the last steps were not run:  u8 255, u16 how many
 //!          u56 time
-//!          for each key:  u8 0 (a ledger, or no state), or 255 (damaged), or the meter as it was:
+//!          for each key:  u8 0 (a ledger, no state, or not read), or 255 (damaged), or the meter as it was:
 //!                         u8 1, u56 time, whole, fraction;  or u8 2, the same, u56 held, release;
 //!                         or u8 6, the same as 2, u56 held for later, later release
 //!          for each step on a ledger, unless its set has a damaged key:

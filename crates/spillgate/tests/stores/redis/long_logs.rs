@@ -154,7 +154,7 @@ async fn a_folded_log_never_changes() {
     let in_array = |hit, fold| entry(hit, total(hit), fold);
     // Hits 0 to 39, less the 20th, were unfolded. Slices stand for the others but the newest.
     let header = format!(
-        "08 04 03 {:014x} 00000001 0000001a 00000200 {:014x} {2:014x} {2:014x} \
+        "08 04 03 {:014x} 00000081 0000009a 00000280 {:014x} {2:014x} {2:014x} \
          00000009 {3:08x} 00000001 00000000",
         expiry(584) - HOUR,
         expiry(584),
@@ -169,7 +169,8 @@ async fn a_folded_log_never_changes() {
         .step_by(32)
         .map(|hit| in_array(hit, (hit + 1) << 8 | 0x81));
     let mut array = from_hex(&String::from_iter(array.chain(slices)));
-    array.resize(512 * 19, 0);
+    array.splice(..0, [0; 128 * 19]);
+    array.resize(640 * 19, 0);
     let page = (7..40)
         .filter(|hit| *hit != 20)
         .map(|hit| entry(hit, total(39) - total(hit), 0));
@@ -194,7 +195,7 @@ async fn damage_in_a_folded_log_stops_no_other_key() {
     let server = Server::start();
     let bed = Bed::shared(&server.url()).await;
     let random = &mut fastrand::Rng::with_seed(1);
-    for _ in 0..30 {
+    for _ in 0..200 {
         let (log, receipts) = long_log(&server, &bed, 2000, 200).await;
         let refund = |at: usize| log.request("a").refund(receipts[at]);
         assert!(

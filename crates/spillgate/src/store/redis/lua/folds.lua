@@ -8,20 +8,28 @@
 -- start folding moves no entries.
 --
 -- A list's `shelf` has the rest of its header, the pages that have been unfolded (`spare`), and
--- those whose entries have all been dropped (`dead`).
---
--- Redis makes every function anew for each call, so these are made only once a key needs them.
+-- those whose entries have all been dropped (`dead`). Entries up to `changed_front` are yet to be
+-- written.
 
-function folding()
-  local made = {}
-  function folding() return made end
-  local WIDTH, SLICE, PLACES = 32, 128, 512
-  local FOLDED = { format = '>I7I7I5', size = 19, expiry_modulus = HORIZON, total_modulus = HORIZON }
+-- `array` has what is needed of ledger.lua.
+local function load_folding(array)
+  local folding = {}
+  local EXPIRY, TOTAL, HEADER_SIZE, PLACES = array.EXPIRY, array.TOTAL, array.HEADER_SIZE, array.PLACES
+  local stored, get = array.stored, array.get
+
+  local WIDTH, SLICE, FOLDED = 32, 128, array.layout_of(7, 7, true)
+  -- Places before the first entry, so that unfolding there need not move the later ones.
+  local ROOM = 128
   -- The next free page, the number of entries, and for each: expiry, total after it, fold.
   local PAGE_SIZE = 5 + WIDTH * FOLDED.size
   -- The longer header overwrites no more entries of the old array than this.
   local OVERWRITTEN = 8
-  local LONGEST_VALUE = 2 ^ 29
+
+  local function shelf_to_change(list)
+    local shelf = list.shelf
+    shelf.spare, shelf.dead = shelf.spare or {}, shelf.dead or {}
+    return shelf
+  end
 
   local function height_of(fold)
     return fold and fold % SLICE or 0
@@ -34,18 +42,6 @@ function folding()
 
   local function offset_of(list, page)
     return list.shelf.start + PLACES * FOLDED.size + (page - 1) * PAGE_SIZE
-  end
-
-  -- Completes a list from the rest of its header, and returns whether that is sound.
-  function made.load(list, value)
-    if #value < PIECE then return false end
-    local first, start, pages, free = read(SHELF, value, HEADER_SIZE + 1)
-    list.shelf = {
-      layout = list.layout, first = first, start = start, pages = pages, free = free, spare = {}, dead = {},
-    }
-    list.layout, list.folds = FOLDED, {}
-    return list.places == PLACES and first > OVERWRITTEN and start >= PIECE and free <= pages
-      and offset_of(list, pages + 1) <= LONGEST_VALUE
   end
 
   -- Returns the next free page, and the fields of the entries in one row.
@@ -76,36 +72,58 @@ function folding()
     return fields
   end
 
+  -- Whether these fields could be those of an entry with this expiry and count.
+  local function fit(fields, expiry, count)
+    local earlier = 0
+    for i = 1, #fields, 3 do
+      if fields[i] <= earlier or fields[i + 1] >= count then return false end
+      earlier, count = fields[i], fields[i + 1]
+    end
+    return earlier == expiry and count == 0
+  end
+
   -- Replaces one entry with those that it stands for.
-  function made.unfold(list, index)
-    local fold, folds, shelf, total = list.folds[index], list.folds, list.shelf, list[-index]
+  function folding.unfold(list, index)
+    local fold, folds, shelf, total = list.folds[index], list.folds, shelf_to_change(list), list[-index]
     local page, place, height, fields = page_of(list, fold), (fold - fold % 256) / 256, height_of(fold), {}
     if page then
       fields, shelf.spare[#shelf.spare + 1] = select(2, read_page(list, page)), page
-    elseif fold % 256 > SLICE and place >= shelf.first and height < 8 then
+    elseif fold % 256 > SLICE and place >= shelf.first and shelf.first > OVERWRITTEN and height < 8 then
       fields = read_slice(list, place, height, list[index])
     end
-    folds[index], shelf.is_untidy, work = nil, true, work + (shelf.is_untidy and 80 or 250)
     -- What cannot be read counts as one hit, and so for too long.
-    if fields[#fields - 2] ~= list[index] or fields[#fields - 1] ~= 0 then return end
-    edit_from(list, index, 0, #fields / 3 - 1)
+    if not fit(fields, list[index], total - array.total_before(list, index)) then fields = { list[index], 0, 0 } end
+    local more = #fields / 3 - 1
+    folds[index], work = nil, work + 80
+    if index - list.first <= WIDTH and list.first > more then
+      for i = list.first, index - 1 do
+        list[i - more], list[more - i] = get(list, i, EXPIRY), list[-i]
+        fold, folds[i] = folds[i], nil
+        folds[i - more] = fold
+      end
+      shelf.changed_front = math.max(shelf.changed_front or 0, index)
+      list.first, index = list.first - more, index - more
+    else
+      shelf.is_untidy, work = true, work + (shelf.is_untidy and 0 or 250)
+      array.edit_from(list, index, 0, more)
+    end
     for i = 1, #fields, 3 do
       list[index], list[-index], fold = fields[i], total - fields[i + 1], fields[i + 2]
       folds[index], index = height_of(fold) > 0 and height_of(fold) < height and fold or nil, index + 1
     end
   end
 
-  function made.open_ends(list)
+  function folding.open_ends(list)
     if list.first > list.last then return end
     get(list, list.first, TOTAL)
-    while list.folds[list.first] do made.unfold(list, list.first) end
-    while list.folds[list.last] do made.unfold(list, list.last) end
+    while list.folds[list.first] do folding.unfold(list, list.first) end
+    while list.folds[list.last] do folding.unfold(list, list.last) end
   end
 
   -- Notes that these entries are about to be dropped. Their pages' own folds are found when the
   -- pages are used again.
-  function made.discard(list, first, last)
-    local dead = list.shelf.dead
+  function folding.discard(list, first, last)
+    local dead = shelf_to_change(list).dead
     for index = first, last do
       local fold = get(list, index, TOTAL) and list.folds[index]
       if fold then dead[#dead + 1], list.folds[index], work = page_of(list, fold) or nil, nil, work + 4 end
@@ -114,24 +132,25 @@ function folding()
 
   -- Replaces a list with the entries that `each_entry` adds. It is folded if it has a shelf.
   local function copy_of(list, layout, shelf, each_entry)
-    local copy = new_list(list.key, list.piece, layout, 1, 0, shelf and PLACES or 0, list.stored_expiry, 0, 0)
-    copy.piece_offset, copy.dropped, copy.changed = list.piece_offset, list.dropped, 1
+    local before, places = shelf and ROOM or 0, shelf and PLACES or 0
+    local copy = array.new_list(list.key, list.piece, layout, before + 1, before, places, list.stored_expiry, 0, 0)
+    copy.piece_offset, copy.dropped, copy.changed = list.piece_offset, list.dropped, before + 1
     copy.folds, copy.shelf = shelf and {}, shelf
     each_entry(function(expiry, total, fold)
       local last = copy.last + 1
       copy.last, copy[last], copy[-last] = last, expiry, total
       if fold then copy.folds[last] = fold end
     end)
-    ledgers[list.key] = copy
+    array.ledgers[list.key] = copy
     return copy
   end
 
   -- Returns the list that takes this one's place.
-  function made.start(list)
+  function folding.start(list)
     local first, last, height = list.first + OVERWRITTEN, list.changed - 1, 1
     while WIDTH ^ (height + 1) <= last - first do height = height + 1 end
     local shelf = {
-      layout = list.layout, first = first, start = math.max(HEADER_SIZE + list.places * list.layout.size, PIECE),
+      layout = list.layout, first = first, start = math.max(HEADER_SIZE + list.places * list.layout.size, array.PIECE),
       pages = 0, free = 0, spare = {}, dead = {}, is_untidy = true,
     }
     work = work + 400
@@ -162,8 +181,8 @@ function folding()
     return page
   end
 
-  local function write_page(list, page, text)
-    call('SETRANGE', KEYS[list.key], digits(offset_of(list, page)), text)
+  local function write(list, offset, text)
+    call('SETRANGE', KEYS[list.key], digits(offset), text)
   end
 
   -- Folds the runs of one height, and returns whether any are higher. A run between higher entries
@@ -177,7 +196,7 @@ function folding()
     local function put_away(last)
       local page, each = new_page(list), { pack('>I4B', 0, last - index + 1) }
       for i = index, last do each[#each + 1] = pack(FOLDED.format, list[i], list[-last] - list[-i], folds[i] or 0) end
-      write_page(list, page, table.concat(each))
+      write(list, offset_of(list, page), table.concat(each))
       keep(last, page * 256 + height + 1)
     end
     keep(index)
@@ -200,17 +219,20 @@ function folding()
   end
 
   -- Writes the pages, and returns the list whose array is then to be written.
-  function made.tidy(list)
-    local shelf, layout = list.shelf, FOLDED
+  function folding.tidy(list)
+    local shelf, layout = shelf_to_change(list), FOLDED
     if shelf.is_untidy or list.last > PLACES then
-      load_from(list, list.first)
+      array.load_from(list, list.first)
       local most = 0
       for index = list.first, list.last do most = most + WIDTH ^ height_of(list.folds[index]) end
-      if most <= FAR / 2 then
-        for index = list.last, list.first, -1 do
-          if list.folds[index] then made.unfold(list, index) end
+      if most <= array.FAR / 2 then
+        -- Unfolding changes indices, but not how far later entries are from the last.
+        for from_last = 0, most - 1 do
+          while list.last - from_last > list.first and list.folds[list.last - from_last] do
+            folding.unfold(list, list.last - from_last)
+          end
         end
-        layout = layout_for(list[list.last] - list[list.first], list[-list.last] - list.dropped, 1, 1)
+        layout = array.layout_for(list[list.last] - list[list.first], list[-list.last] - list.dropped, 1, 1)
         shelf = nil
       else
         local height = 0
@@ -219,16 +241,22 @@ function folding()
       list = copy_of(list, layout, shelf, function(add)
         for index = list.first, list.last do add(list[index], list[-index], list.folds[index]) end
       end)
+    elseif shelf.changed_front then
+      local each = {}
+      for i = list.first, math.min(shelf.changed_front, list.changed - 1) do
+        each[#each + 1] = pack(FOLDED.format, get(list, i, EXPIRY), list[-i] % HORIZON, list.folds[i] or 0)
+      end
+      write(list, shelf.start + (list.first - 1) * FOLDED.size, table.concat(each))
     end
     -- A spare page's entries are in use elsewhere, so their number is cleared.
     for format, pages in pairs(shelf and { ['>I4'] = shelf.dead, ['>I4B'] = shelf.spare } or {}) do
       for _, page in ipairs(pages) do
-        write_page(list, page, pack(format, shelf.free, 0))
+        write(list, offset_of(list, page), pack(format, shelf.free, 0))
         shelf.free = page
       end
     end
     return list
   end
 
-  return made
+  return folding
 end

@@ -1,15 +1,13 @@
 -- The marks of a token bucket's open estimates. A key's are { text, whole, fraction }: the stored
 -- list, which is searched and spliced as it is, and the highest mark.
---
--- Redis makes every function anew for each call, so these are made only once a key needs them.
 
-function marks()
-  local made = {}
-  function marks() return made end
+-- The arguments are from meter.lua.
+local function load_marks(marks_of, whole_of, fraction_of, held_of, plus, less, drain, level_at)
+  local marks = {}
   -- Time, layer in whole units and a fraction, open estimates.
-  local MARK, MOST, MOST_OPEN = '>I7I7I7I4', 1024, 2 ^ 32 - 1
+  local MARK, MARK_SIZE, MOST, MOST_OPEN = '>I7I7I7I4', 25, 1024, 2 ^ 32 - 1
 
-  local function get(own, index)
+  local function mark_at(own, index)
     return read(MARK, own.text, (index - 1) * MARK_SIZE + 1)
   end
 
@@ -27,7 +25,7 @@ function marks()
     local low, high = 0, #own.text / MARK_SIZE
     local middle = high
     while low < high do
-      if get(own, middle) <= time then low = middle else high = middle - 1 end
+      if mark_at(own, middle) <= time then low = middle else high = middle - 1 end
       middle = math.ceil((low + high) / 2)
     end
     return low
@@ -38,7 +36,7 @@ function marks()
     if count == 0 or whole + fraction == 0 then return whole, fraction end
     local kept, left, left_fraction, open, text = count, whole, fraction, 0, ''
     while kept > 0 and text == '' do
-      local time, layer, layer_fraction, its_open = get(own, kept)
+      local time, layer, layer_fraction, its_open = mark_at(own, kept)
       local rest, rest_fraction = less(layer, layer_fraction, left, left_fraction, period)
       left, left_fraction = less(left, left_fraction, layer, layer_fraction, period)
       kept, open, work = kept - 1, open + its_open, work + 1
@@ -51,9 +49,9 @@ function marks()
   end
 
   local function remove(own, index, at, period)
-    local time, whole, fraction = get(own, index)
+    local time, whole, fraction = mark_at(own, index)
     if index < count_until(own, at) then
-      local next_time, layer, layer_fraction, open = get(own, index + 1)
+      local next_time, layer, layer_fraction, open = mark_at(own, index + 1)
       whole, fraction = plus(whole, fraction, layer, layer_fraction, period)
       return splice(own, index, index + 1, mark(next_time, whole, fraction, open))
     end
@@ -63,7 +61,7 @@ function marks()
 
   -- Changes the number of a mark's estimates, and returns it.
   local function add_open(own, index, more)
-    local time, whole, fraction, open = get(own, index)
+    local time, whole, fraction, open = mark_at(own, index)
     if open + more > 0 then splice(own, index, index, mark(time, whole, fraction, open + more)) end
     return open + more
   end
@@ -73,11 +71,21 @@ function marks()
     if whole + fraction > 0 then take(own, count_until(own, at), whole, fraction, period) end
   end
 
-  function made.lower(key, ask)
+  -- Returns the value of the meter alone, which is empty if this one is damaged.
+  function marks.load(key, value)
+    if #value <= 16 then return '' end
+    local whole, fraction, length = read('>xI7I7B', value)
+    local size = #value - 16 - length
+    if whole > HORIZON or size <= 0 or size % MARK_SIZE > 0 then return '' end
+    marks_of[key], work = { text = sub(value, -size), whole = whole, fraction = fraction }, work + size / 250
+    return sub(value, 17, 16 + length)
+  end
+
+  function marks.lower(key, ask)
     lower(marks_of[key], whole_of[key], fraction_of[key], time_of[key], ask.period)
   end
 
-  function made.follow(key, ask, to)
+  function marks.follow(key, ask, to)
     local own, period = marks_of[key], ask.period
     work = work + 10 + #own.text / 600
     local from, whole, fraction, held = time_of[key], whole_of[key], fraction_of[key], held_of[key]
@@ -88,7 +96,7 @@ function marks()
       whole, fraction, held = level_at(key, ask, till)
       local first, joining = count_until(own, from) + 1, {}
       for index = first, count_until(own, till) do
-        local time, layer, layer_fraction, open = get(own, index)
+        local time, layer, layer_fraction, open = mark_at(own, index)
         local room, room_fraction = less(whole, fraction, own.whole, own.fraction, period)
         if room < layer then layer, layer_fraction = room, room_fraction end
         own.whole, own.fraction = plus(own.whole, own.fraction, layer, layer_fraction, period)
@@ -99,18 +107,18 @@ function marks()
     end
   end
 
-  function made.note_charge(key, ask, time)
+  function marks.note_charge(key, ask, time)
     local own, at, period = marks_of[key] or { text = '', whole = 0, fraction = 0 }, time_of[key], ask.period
     local count = count_until(own, time)
     local first, whole, fraction, open = count, 0, 0, 0
-    if count > 0 and get(own, count) == time then
-      whole, fraction, open = select(2, get(own, count))
+    if count > 0 and mark_at(own, count) == time then
+      whole, fraction, open = select(2, mark_at(own, count))
     elseif not ask.estimates then
       return
     else
       if #own.text >= MOST * MARK_SIZE then
         local index = 2 + time % (MOST - 1)
-        add_open(own, index - 1, (select(4, get(own, index))))
+        add_open(own, index - 1, (select(4, mark_at(own, index))))
         remove(own, index, at, period)
         count = count_until(own, time)
       end
@@ -127,7 +135,7 @@ function marks()
     marks_of[key] = own
   end
 
-  function made.give_back(key, ask, given, given_fraction)
+  function marks.give_back(key, ask, given, given_fraction)
     local own, at, time, period = marks_of[key], time_of[key], ask.receipt_time, ask.period
     local below, whole, fraction = time - 1, 0, 0
     if ask.op == CANCEL then
@@ -149,12 +157,12 @@ function marks()
   end
 
   -- The end of a refund by receipt.
-  function made.close(key, ask)
+  function marks.close(key, ask)
     local own = marks_of[key]
     local index = ask.estimates and count_until(own, ask.receipt_time) or 0
     if index > 0 and add_open(own, index, -1) <= 0 then remove(own, index, time_of[key], ask.period) end
-    made.lower(key, ask)
+    marks.lower(key, ask)
   end
 
-  return made
+  return marks
 end

@@ -2,8 +2,11 @@
 -- store/shared/wire.rs describes the request (ARGV[1]) and the reply. Generated timelines hold this
 -- copy to the original.
 --
--- The script is this file, then meter, marks, ledger, folds and steps. This one reads the request
--- and every key. `key` is an index into KEYS.
+-- The script is this file, then marks, meter, folds, ledger and steps. This one reads the request.
+-- `key` is an index into KEYS.
+--
+-- Redis makes every function anew for each call, which is much of what a check costs. So each of the
+-- next four files is one function, which makes the others in it only if the call needs them.
 --
 -- Numbers are doubles, so every value stays below 2^53. Lua 5.4 has integers too, which overflow,
 -- and shows a double as "4.0". So a large product starts from a double, and a number becomes text
@@ -20,6 +23,9 @@ end
 -- About how many microseconds the steps have taken, or will when their keys are written. Plain
 -- checks add none, since the node limits their number.
 local work = 0
+
+-- When each key was last charged; nil until it is loaded, and false if its value is damaged.
+local time_of = {}
 
 local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE, BACKDATE = 1, 2, 3, 4, 6, 7, 8, 9, 10
 local CALENDAR, FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 0, 1, 3, 4, 5, 6
@@ -68,27 +74,6 @@ end
 local key_count = #KEYS
 local kinds = sub(request, position, position + key_count - 1)
 position = position + key_count
-
--- What each key holds, or false. Of a ledger that may be long, only the first piece.
-local values
-if not kinds:find('\2', 1, true) then
-  values = call('MGET', (table.unpack or unpack)(KEYS))
-else
-  values = {}
-  for key = 1, key_count do
-    local value
-    if byte(kinds, key) == 2 then
-      value = redis.pcall('GETRANGE', KEYS[key], '0', '255')
-    else
-      value = call('MGET', KEYS[key])[1]
-    end
-    if type(value) == 'table' then
-      if not value.err:find('WRONGTYPE') then return value end
-      value = false
-    end
-    values[key] = value ~= '' and value
-  end
-end
 
 local asks = {}
 for i = 1, ask_count do

@@ -1,4 +1,7 @@
--- The steps. Each key is loaded once before the first, and written once after the last.
+-- The steps. Each key is loaded once before its first, and written once after the last.
+
+local meter = kinds:find('\0', 1, true) and load_meter()
+local ledger = (kinds:find('\1', 1, true) or kinds:find('\2', 1, true)) and load_ledger()
 
 for i = 1, ask_count do asks[i].machine = asks[i].is_meter and meter or ledger end
 
@@ -41,10 +44,11 @@ local function charge(key, ask, delay)
   return 1, ask.machine.charge(key, ask, at, lead, cost)
 end
 
-local function report(key, ask, retry, delay, times_charged, receipt)
+local function report(key, ask, retry, delay, times_charged, receipt, used)
   if ask.machine == meter then return end
   local at = time_for(key)
-  local used, reset, next_unit = ledger.used(key, ask, at), 0, 0
+  local reset, next_unit = 0, 0
+  used = used or ledger.used(key, ask, at)
   if used > 0 then
     reset = ledger.wait_for(key, ask, at, 0) + at - now
     next_unit = ledger.wait_for(key, ask, at, (used < ask.capacity and used or ask.capacity) - 1) + at - now
@@ -58,13 +62,16 @@ end
 local function check_at_once(key, ask, times)
   local machine, cost, at = ask.machine, ask.cost, time_of[key]
   if at < now then at = now end
-  local room = ask.capacity - machine.used(key, ask, at)
-  local admitted, receipt = times, 0
-  if room < (times + 0.0) * cost then admitted = room > 0 and (room - room % cost) / cost or 0 end
+  local wanted, admitted, receipt = (times + 0.0) * cost, times, 0
+  local used = machine.used(key, ask, at, ask.capacity - wanted)
+  local room = ask.capacity - used
+  if room < wanted then admitted = room > 0 and (room - room % cost) / cost or 0 end
   if admitted > 0 then
     changed_by[key], receipt = ask, machine.charge(key, ask, at, 0, admitted * cost)
   end
-  if machine == ledger then report(key, ask, admitted < times and assess(key, ask) or 0, 0, admitted, receipt) end
+  if machine == ledger then
+    report(key, ask, admitted < times and assess(key, ask) or 0, 0, admitted, receipt, used + admitted * cost)
+  end
 end
 
 -- Checks or peeks at a set of (key, ask) pairs, all or nothing.
@@ -89,6 +96,7 @@ end
 -- Backdates, refunds or cancels.
 local function correct(key, ask)
   work = work + 10
+  ask.machine.add_edits()
   local machine, at, op = ask.machine, time_for(key), ask.op
   local before = machine.used(key, ask, at)
   if op == BACKDATE then
@@ -108,25 +116,56 @@ local function correct(key, ask)
   report(key, ask, 0, 0, op == CANCEL and after < before and 1 or 0)
 end
 
-for key = 1, key_count do
-  local value, machine = values[key], byte(kinds, key) == 0 and meter or ledger
-  if value then value = machine.load(key, value) else machine.clear(key) end
-  reply[key + 1] = not time_of[key] and '\255' or value or '\0'
+-- Keys are read this many at a time, as steps come to them, since some may turn out to be large.
+local LOADED_TOGETHER = 32
+
+-- What a key holds, or false. Of a ledger that may be long, only the first piece.
+local function value_of(key)
+  if byte(kinds, key) ~= 2 then return call('MGET', KEYS[key])[1] end
+  local value = redis.pcall('GETRANGE', KEYS[key], '0', '255')
+  if type(value) ~= 'table' then return value ~= '' and value end
+  return not value.err:find('WRONGTYPE') and call('GETRANGE', KEYS[key], '0', '255')
 end
+
+local function load_around(wanted)
+  local first = wanted - (wanted - 1) % LOADED_TOGETHER
+  local last = first + LOADED_TOGETHER <= key_count and first + LOADED_TOGETHER - 1 or key_count
+  local long = kinds:find('\2', first, true)
+  local values = not (long and long <= last) and call('MGET', (table.unpack or unpack)(KEYS, first, last))
+  for key = first, last do
+    local machine, value = byte(kinds, key) == 0 and meter or ledger
+    if values then value = values[key - first + 1] else value = value_of(key) end
+    if value then
+      time_of[key] = false
+      value = machine.load(key, value)
+      if value or not time_of[key] then reply[key + 1] = value or '\255' end
+    else
+      machine.clear(key)
+    end
+  end
+end
+
+for key = 1, key_count do reply[key + 1] = '\0' end
 
 -- Redis answers nobody else meanwhile, so the node sends any further steps again.
 local MOST_WORK = 2500
+
+-- The first keys do not count, or a call on large ones would run just one step.
+load_around((read('>H', request, position)))
+work = 0
 
 while step_count > 0 and work < MOST_WORK do
   local key, ask, times, set_size
   key, ask, times, set_size, position = read('>HHHB', request, position)
   ask, step_count = asks[ask], step_count - set_size
+  if time_of[key] == nil then load_around(key) end
   if set_size == 1 and ask.at_once then
     if time_of[key] then check_at_once(key, ask, times) end
   elseif ask.op <= PEEK then
     local set, readable = { key, ask }, time_of[key]
     for i = 2, set_size do
       key, ask, position = read('>HHxxx', request, position)
+      if time_of[key] == nil then load_around(key) end
       set[2 * i - 1], set[2 * i], readable = key, asks[ask], readable and time_of[key]
     end
     work = work + 10 * set_size * times
@@ -139,10 +178,10 @@ while step_count > 0 and work < MOST_WORK do
   elseif time_of[key] and ask.op == CHARGE then
     report(key, ask, 0, 0, charge(key, ask, 0))
   elseif time_of[key] and ask.op == RENEW then
-    ask.machine.refund(key, ask, time_for(key), false)
+    ask.machine.add_edits().refund(key, ask, time_for(key), false)
     report(key, ask, 0, 0, charge(key, ask, 0))
   elseif time_of[key] and ask.op == PAUSE then
-    ask.machine.pause(key, ask, time_for(key))
+    ask.machine.add_edits().pause(key, ask, time_for(key))
     changed_by[key] = ask
     report(key, ask, 0, 0)
   elseif time_of[key] then
