@@ -1,5 +1,7 @@
 //! Check, reserve, peek, batch and reset.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use hyper::body::Body;
@@ -10,6 +12,7 @@ use super::body::{BYTES_PER_CALL, Kind};
 use super::calls::{self, Fields, Question};
 use super::{Api, Caller, Endpoint, Request, Response};
 use crate::listener::Held;
+use crate::monitor::events::TICKETS_ISSUED;
 use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
@@ -65,6 +68,7 @@ impl Api {
                 let reserving = caller.while_present(self.hold(enforcer.reserve(calls, mode)));
                 let verdict;
                 (verdict, ticket) = Box::pin(reserving).await???;
+                TICKETS_ISSUED.fetch_add(ticket.is_some().into(), Relaxed);
                 verdict
             }
             (_, None | Some(false)) => enforcer.decide(calls, mode).await?,

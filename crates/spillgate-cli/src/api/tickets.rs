@@ -1,6 +1,7 @@
 //! What a caller says once its own call has run: settle, renew and pause.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use http::StatusCode;
@@ -11,6 +12,7 @@ use spillgate::{Decision, Limit};
 
 use super::calls::{self, Question};
 use super::{Api, Caller, Followup};
+use crate::monitor::events::TICKETS_SETTLED;
 use crate::problem::Problem;
 
 impl Api {
@@ -49,6 +51,7 @@ impl Api {
         }
         settlement.status = status.as_ref().map(status_of).transpose()?;
         let settled = self.gate.current().settle(&ticket, settlement).await?;
+        TICKETS_SETTLED.fetch_add(settled.is_some().into(), Relaxed);
         let remaining = settled.iter().flatten().map(Decision::remaining).min();
         Ok(json!({"settled": settled.is_some(), "remaining": remaining}))
     }

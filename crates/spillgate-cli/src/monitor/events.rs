@@ -1,4 +1,4 @@
-//! Rare things that the process tries, and how they went.
+//! Things that the process tries, and how they went.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -7,6 +7,10 @@ pub static POLICY_RELOADS: Attempts = Attempts::new();
 pub static ENVOY_RELOADS: Attempts = Attempts::new();
 pub static CERTIFICATE_RELOADS: Attempts = Attempts::new();
 pub static STATE_SAVES: Attempts = Attempts::new();
+
+/// Any node may settle a ticket, so only the sums over all nodes tell how many never were.
+pub static TICKETS_ISSUED: AtomicU64 = AtomicU64::new(0);
+pub static TICKETS_SETTLED: AtomicU64 = AtomicU64::new(0);
 
 /// Each kind of file that is reloaded, by its name in reports.
 pub(super) static RELOADS: [(&str, &Attempts); 3] = [

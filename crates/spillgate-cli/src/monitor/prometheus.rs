@@ -2,11 +2,12 @@
 //! file, never from a request.
 
 use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use spillgate::policy::Counts;
 
-use super::events::{RELOADS, STATE_SAVES};
+use super::events::{RELOADS, STATE_SAVES, TICKETS_ISSUED, TICKETS_SETTLED};
 use super::latency::{BOUNDS, Way};
 use super::{Monitor, logs};
 
@@ -64,6 +65,12 @@ impl Monitor {
         for (rule, counts) in &rules {
             page.sample(&[("rule", rule)], counts.unsettled);
         }
+        page.counter(
+            "spillgate_tickets_total",
+            "Tickets that the decision API issued, and that it settled.",
+        );
+        page.sample(&[("event", "issued")], TICKETS_ISSUED.load(Relaxed));
+        page.sample(&[("event", "settled")], TICKETS_SETTLED.load(Relaxed));
         page.gauge(
             "spillgate_held_requests",
             "Requests that are waiting for their turn.",

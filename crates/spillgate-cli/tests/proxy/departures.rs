@@ -161,11 +161,25 @@ fn estimates_that_were_never_settled_are_counted() {
         let mut service = abandoned(&proxy, &upstream, &Request::post("/"));
         service.write(answer.replace("OK\r\n", "OK\r\nConnection: close\r\n"));
     }
-    // A ticket's estimate is for its caller to settle.
-    proxy.server.post("/v1/reserve?key=any&cost=1", "");
+    let tickets = [(); 2].map(|()| proxy.server.post("/v1/reserve?key=any&cost=1", "").json());
+    let settle = format!(
+        "/v1/settle?cost=0&ticket={}",
+        tickets[0]["ticket"].as_str().unwrap()
+    );
+    for _ in 0..2 {
+        proxy.server.post(&settle, "");
+    }
     await_remaining(&proxy, 1999);
-    eventually("the count", || {
+    eventually("the counts", || {
         let metrics = proxy.server.get("/metrics").body;
-        (metrics.contains("unsettled_estimates_total{rule=\"default\"} 3\n")).then_some(())
+        let lines = [
+            "unsettled_estimates_total{rule=\"default\"} 3\n",
+            "tickets_total{event=\"issued\"} 2\n",
+            "tickets_total{event=\"settled\"} 1\n",
+        ];
+        lines
+            .iter()
+            .all(|line| metrics.contains(line))
+            .then_some(())
     });
 }
