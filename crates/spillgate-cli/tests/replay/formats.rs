@@ -89,7 +89,7 @@ fn an_ipv4_client_is_one_client_however_it_arrived() {
         "64:ff9b::192.0.2.2",
         "64:ff9b::192.0.2.3",
     ];
-    let desk = Desk::with_log(&clients.map(|it| combined(it, 0, "GET /")).concat());
+    let desk = Desk::with_log(clients.map(|it| combined(it, 0, "GET /")).concat());
     assert_eq!(desk.summary("log --limit 1/min")["clients"], 3);
 }
 
