@@ -12,12 +12,12 @@ import java.util.List;
  */
 final class Call {
   private static final byte KIND_METER = 0;
-  private static final byte NO_METER = 0;
-  private static final byte DAMAGED = (byte) 255;
+  private static final byte[] NO_METER = {0};
+  private static final byte[] DAMAGED = {(byte) 255};
   private static final int REPORT_SIZE = Short.BYTES + 6 * U56.BYTES;
   private static final byte CUT_SHORT = (byte) 255;
 
-  /** Most pages that are read are also written, and backed up. */
+  /** How much a call reads besides its keys. Most of that is also written, and backed up. */
   private static final int MOST_PAGES = 128;
 
   /** With a {@code setSize}, it is the first of that many that are decided all or nothing. */
@@ -36,7 +36,11 @@ final class Call {
 
   private final boolean[] isDamaged;
   private final Machine[] machines;
-  private final ByteBuffer reply;
+
+  /** Each key's part of the reply, once it has been read. */
+  private final byte[][] found;
+
+  private final ByteBuffer reports;
 
   /** {@code mayStop} if the node knows to send again the steps that a call leaves. */
   Call(Partition partition, byte[][] keys, ByteBuffer request, boolean mayStop) {
@@ -59,8 +63,8 @@ final class Call {
     }
     isDamaged = new boolean[keys.length];
     machines = new Machine[keys.length];
-    int partSize = Math.max(Meter.LARGEST_SIZE, REPORT_SIZE);
-    reply = ByteBuffer.allocate(U56.BYTES + (keys.length + steps.length) * partSize);
+    found = new byte[keys.length][];
+    reports = ByteBuffer.allocate(steps.length * Math.max(Meter.LARGEST_SIZE, REPORT_SIZE));
   }
 
   private static long memberTime() {
@@ -80,32 +84,42 @@ final class Call {
   }
 
   private Outcome attempt() {
-    U56.put(reply.clear(), now);
-    for (int key = 0; key < keys.length; key++) {
-      load(key);
-    }
+    reports.clear();
+    Arrays.fill(found, null);
+    Arrays.fill(machines, null);
     // The partition's thread serves nobody else meanwhile.
-    int mostReads = mayStop ? partition.reads + MOST_PAGES : Integer.MAX_VALUE;
+    int mostReads = mayStop ? partition.reads + keys.length + MOST_PAGES : Integer.MAX_VALUE;
     int first = 0;
     for (; first < steps.length && partition.reads < mostReads; first += steps[first].setSize) {
       apply(first, first + steps[first].setSize);
     }
     Changes changes = new Changes(now, isManualClock);
-    for (int key = 0; key < keys.length; key++) {
-      if (machines[key] != null) {
-        machines[key].save(changes);
+    for (Machine machine : machines) {
+      if (machine != null) {
+        machine.save(changes);
       }
     }
-    int left = steps.length - first;
-    ByteBuffer out = ByteBuffer.allocate(reply.position() + (left > 0 ? 1 + Short.BYTES : 0));
-    if (left > 0) {
-      out.put(CUT_SHORT).putShort((short) left);
-    }
-    return new Outcome(out.put(reply.flip()).array(), changes.writes);
+    return new Outcome(reply(steps.length - first), changes.writes);
   }
 
-  /** A damaged key gets no machine. */
+  private byte[] reply(int stepsLeft) {
+    int most = 1 + Short.BYTES + U56.BYTES + keys.length * Meter.LARGEST_SIZE + reports.position();
+    ByteBuffer out = ByteBuffer.allocate(most);
+    if (stepsLeft > 0) {
+      out.put(CUT_SHORT).putShort((short) stepsLeft);
+    }
+    U56.put(out, now);
+    for (byte[] part : found) {
+      out.put(part == null ? NO_METER : part);
+    }
+    return Arrays.copyOf(out.put(reports.flip()).array(), out.position());
+  }
+
+  /** Reads a key when a step first needs it. A damaged one gets no machine. */
   private void load(int key) {
+    if (found[key] != null) {
+      return;
+    }
     byte[] value = partition.get(keys[key]);
     try {
       machines[key] = isDamaged[key] ? null : machine(key, value);
@@ -113,9 +127,9 @@ final class Call {
       machines[key] = null;
     }
     if (machines[key] instanceof Meter meter && value != null) {
-      reply.put(Format.is(value, Format.METER_WITH_MARKS) ? meter.value() : value);
+      found[key] = Format.is(value, Format.METER_WITH_MARKS) ? meter.value() : value;
     } else {
-      reply.put(machines[key] == null ? DAMAGED : NO_METER);
+      found[key] = machines[key] == null ? DAMAGED : NO_METER;
     }
   }
 
@@ -128,6 +142,9 @@ final class Call {
   /** Applies one set of steps. Only a check or a peek has more than one. */
   private void apply(int first, int end) {
     Step step = steps[first];
+    for (int i = first; i < end; i++) {
+      load(steps[i].key);
+    }
     if (step.ask.op() == Ask.Op.RESET && machines[step.key] == null) {
       machines[step.key] = machine(step.key, null);
     }
@@ -153,7 +170,7 @@ final class Call {
         report(step, Verdict.NONE, machine.correct(step.ask) ? 1 : 0);
         boolean settles = step.ask.op() == Ask.Op.REFUND && step.ask.estimates() > 0;
         if (settles && machine instanceof Meter meter) {
-          reply.put(meter.value());
+          reports.put(meter.value());
         }
       }
     }
@@ -189,7 +206,7 @@ final class Call {
       long used = ledger.used(step.ask, ledger.at());
       long oneMoreFree = Math.max(Math.min(used, step.ask.capacity()) - 1, 0);
       U56.put(
-          reply.putShort((short) timesCharged),
+          reports.putShort((short) timesCharged),
           verdict.retryAfter(),
           verdict.delay(),
           used,

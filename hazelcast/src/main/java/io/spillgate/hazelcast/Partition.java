@@ -39,10 +39,12 @@ final class Partition {
   /** A sweep looks at a hundred entries, so this many new ones each pay for three. */
   private static final int NEW_ENTRIES_PER_SWEEP = 32;
 
+  private static final int BYTES_PER_READ = 2048;
+
   private final RecordStore<?> store;
   private final int hash;
 
-  /** How many entries have been read. */
+  /** How many entries have been read. A large one counts as several. */
   int reads;
 
   Partition(HazelcastInstance member, String map, Map.Entry<?, ?> entry) {
@@ -83,6 +85,7 @@ final class Partition {
     reads++;
     Object value = store.get(serialize(key, hash), false, null, true);
     if (value instanceof Data data && data.getType() == BYTE_ARRAY) {
+      reads += data.totalSize() / BYTES_PER_READ;
       return Arrays.copyOfRange(data.toByteArray(), DATA_HEADER_SIZE, data.totalSize());
     }
     return value == null || value instanceof byte[] ? (byte[]) value : new byte[0];
