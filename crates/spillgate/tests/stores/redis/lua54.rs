@@ -51,7 +51,8 @@ fn frame(out: &mut Vec<u8>, words: &[Vec<u8>]) {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+// The timelines count on the order in which one thread runs their calls.
+#[tokio::test]
 #[ignore = "needs Redis and Lua 5.4: run scripts/test"]
 async fn the_script_gives_the_same_replies_in_lua_5_4() {
     let server = Server::start();
