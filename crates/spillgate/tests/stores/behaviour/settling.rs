@@ -140,9 +140,12 @@ pub async fn other_refunds_take_nothing_from_an_estimate(bed: Bed) {
         bed.at(plain_at);
         let receipt = tokens.check_cost(key, 20).await.unwrap().receipt().unwrap();
         tokens.request(key).cost(20).refund(receipt).await.unwrap();
+        bed.at(5.0);
+        assert_eq!(admitted(&tokens, key, 30).await, 30);
         bed.at(10.0);
         assert_eq!(admitted(&tokens, key, 1).await, 1);
-        assert_eq!(estimate.settle(0).await.unwrap(), 99, "{key}");
+        // The 31 others, less 5 seconds of refill.
+        assert_eq!(estimate.settle(0).await.unwrap(), 74, "{key}");
     }
 }
 
