@@ -6,6 +6,7 @@ mod timers;
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -24,7 +25,8 @@ impl Clock {
         Self::System(SystemClock::get())
     }
 
-    /// Microseconds since the Unix epoch.
+    /// Steady time: microseconds since the Unix epoch, if the wall clock was right when the process
+    /// started. It counts the time that has really passed, whatever that clock is set to later.
     #[inline(always)]
     pub fn now(&self) -> u64 {
         match self {
@@ -33,14 +35,24 @@ impl Clock {
         }
     }
 
-    /// Microseconds since some moment, on a clock that nobody sets.
-    #[cfg(feature = "_shared")]
+    /// How far the wall clock was ahead of steady time at the last [`now`](Self::now).
     #[inline(always)]
-    pub fn monotonic(&self) -> u64 {
+    pub fn wall_ahead(&self) -> i64 {
         match self {
-            Self::System(clock) => clock.monotonic(),
-            Self::Manual(clock) => clock.micros(),
+            Self::System(clock) => clock.wall_ahead(),
+            Self::Manual(clock) => clock.timers().wall_ahead.load(SeqCst),
         }
+    }
+
+    /// Steady time, and the wall clock's.
+    pub fn now_and_wall(&self) -> (u64, u64) {
+        let now = self.now();
+        (now, now.saturating_add_signed(self.wall_ahead()))
+    }
+
+    /// Whether an earlier time means that the wall clock was set. A manual clock can really go back.
+    pub fn is_steady(&self) -> bool {
+        matches!(self, Self::System(_)) || self.wall_ahead() != 0
     }
 
     /// Finishes `delay` microseconds from now. Sleepers are woken in order of their deadlines.
@@ -80,6 +92,16 @@ impl Clock {
             Self::System(_) => system::chore_timers(),
             Self::Manual(clock) => clock.timers(),
         }
+    }
+}
+
+impl ManualClock {
+    /// For our own tests: sets the wall clock, as an administrator would. No time passes, and
+    /// [`now`](Self::now) stays as it is.
+    #[doc(hidden)]
+    pub fn set_wall(&self, since_epoch: std::time::Duration) {
+        let wall = crate::rate::micros(since_epoch).min(crate::algorithm::LATEST);
+        (self.timers().wall_ahead).store(wall as i64 - self.micros() as i64, SeqCst);
     }
 }
 

@@ -13,6 +13,7 @@ mod keys;
 #[cfg(feature = "tower")]
 mod layer;
 mod matching;
+mod memory;
 #[cfg(feature = "tower")]
 mod pacing;
 mod plans;

@@ -3,7 +3,7 @@
 
 use super::record::{Brief, Full, Record, State};
 use super::room::Room;
-use super::shard::{Item, Place, Shard};
+use super::shard::{Item, Place, Shard, activity};
 use crate::Decision;
 use crate::algorithm::{Effect, Marks, Meter, Op};
 
@@ -44,8 +44,8 @@ impl Shard {
         room.account(heap_before, marks.heap_bytes());
         let brief = Brief::pack(meter, digest, terms, epoch).filter(|_| marks.list().is_empty());
         match op {
-            Op::Peek => record.set_epoch(epoch),
-            _ => record.touch(&terms.limit, epoch),
+            Op::Peek => record.set_activity(activity(epoch, &decision)),
+            _ => record.touch(&terms.limit, terms.index, activity(epoch, &decision)),
         }
         self.changes = (self.changes).wrapping_add((effect != Effect::Unchanged).into());
         if effect == Effect::Emptied {
@@ -73,8 +73,7 @@ impl Shard {
         let mut marks = Marks::default();
         marks.note_charge(&item.ask(), time, &meter);
         let state = State::Meter(Box::new((meter, *limit, marks)));
-        let mut record = Full::with_capacity(state, digest, limit.capacity);
-        record.touch(limit, self.epoch);
+        let record = Full::new(state, digest, &item.terms, self.epoch);
         self.add_full(record, now, room);
     }
 }

@@ -1,18 +1,22 @@
 //! The in-process store: shards of hash tables, each under a lock.
 
 mod block;
+mod catalogue;
 mod digest;
 mod marked;
+mod payers;
 mod rank;
 mod record;
 mod room;
 mod shard;
 mod state;
+mod sweeper;
 mod table;
+mod wall;
 
 use std::fmt;
-use std::sync::{Arc, Weak};
-use std::task::Wake;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -20,12 +24,12 @@ use self::digest::Digester;
 pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
-use self::shard::{LockedShard, Place, ShardGuard};
+use self::shard::{LockedShard, Place, Shard, ShardGuard};
 pub use self::state::{Found, Restored, StateFile};
+use self::sweeper::Sweeper;
 use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
-use crate::rate::SECOND;
 use crate::{Decision, Key, Limit, Limiter, ManualClock};
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
@@ -34,7 +38,7 @@ const MIN_BYTES: usize = 16 << 10;
 /// Usage kept in this process, under one cap in bytes. Limiters made from it share the cap.
 ///
 /// It starts small, grows as keys arrive, and forgets idle keys by itself. At the cap it drops
-/// expired keys, then those that have used least of their limit, sparing those just used.
+/// expired keys, then those that forgive least, of the limits that hold the most memory.
 ///
 /// ```
 /// # use spillgate::{Limit, MemoryStore, Rate};
@@ -52,6 +56,19 @@ struct Inner {
     clock: Clock,
     digester: Digester,
     room: Room,
+    /// Whether a shared store has the usage, and this one only a copy.
+    stands_in: AtomicBool,
+}
+
+impl Inner {
+    /// Comes before a key is looked for, since it may move keys.
+    #[inline(always)]
+    fn follow_wall(&self, shard: &mut Shard, now: u64) {
+        // A copy's windows are those of the shared store, whose clock is not this machine's.
+        if !self.stands_in.load(Relaxed) {
+            shard.follow_wall(self.clock.wall_ahead(), now, &self.room);
+        }
+    }
 }
 
 /// Options for a [`MemoryStore`].
@@ -100,7 +117,7 @@ impl MemoryStoreBuilder {
     pub fn build(self) -> MemoryStore {
         let digester = self.seed.map_or_else(Digester::random, Digester::seeded);
         let store = self.unswept(digester);
-        store.start_sweeping();
+        Sweeper::start(&store.0);
         store
     }
 
@@ -117,6 +134,7 @@ impl MemoryStoreBuilder {
             clock: self.clock.map_or_else(Clock::system, Clock::Manual),
             digester,
             room: Room::new(self.max_bytes, shards),
+            stands_in: false.into(),
         }))
     }
 }
@@ -150,10 +168,6 @@ impl MemoryStore {
         }
     }
 
-    fn start_sweeping(&self) {
-        Arc::new(Sweeper(Arc::downgrade(&self.0))).schedule(&self.0, 0);
-    }
-
     pub(crate) fn clock(&self) -> &Clock {
         &self.0.clock
     }
@@ -163,10 +177,11 @@ impl MemoryStore {
     }
 
     pub(crate) fn terms(&self, name: &str, limit: Limit) -> Terms {
+        let identity = digest::identity(name, &limit);
         Terms {
             limit,
-            identity: digest::identity(name, &limit),
-            index: self.0.room.index_of(limit),
+            identity,
+            index: self.0.room.catalogue.index_of(identity, limit),
         }
     }
 
@@ -207,6 +222,9 @@ impl MemoryStore {
         // The clock is read while the key's memory is on its way.
         shard.prefetch(digest);
         let now = now(&self.0.clock);
+        if terms.limit.follows_wall() {
+            self.0.follow_wall(&mut shard, now);
+        }
         let room = &self.0.room;
         let place = match shard.brief.find(digest) {
             Some(index) if patience.estimates > 0 => Place::Brief(index),
@@ -221,7 +239,8 @@ impl MemoryStore {
                     cost,
                     patience,
                 };
-                let checked = shard.apply_to_full::<Ledger>(op(), digest, &ask, now, room);
+                let checked =
+                    shard.apply_to_full::<Ledger>(op(), digest, (&ask, terms.index), now, room);
                 if let Some(decision) = checked {
                     drop(shard);
                     room.relieve(&self.0.shards, now);
@@ -257,9 +276,11 @@ impl MemoryStore {
             let wanted = (item.cost, item.patience);
             return self.apply_inline(|| Op::Check, item.digest, &item.terms, wanted, Clock::now);
         }
-        let shard = self.shard(item.digest).lock();
+        let mut shard = self.shard(item.digest).lock();
+        let now = self.0.clock.now();
+        self.0.follow_wall(&mut shard, now);
         let place = shard.place_of(item.digest);
-        self.apply_locked(shard, place, op, item, self.0.clock.now())
+        self.apply_locked(shard, place, op, item, now)
     }
 
     #[inline(always)]
@@ -281,6 +302,11 @@ impl MemoryStore {
 /// What a shared store needs of its stand-in.
 #[cfg(feature = "_shared")]
 impl MemoryStore {
+    /// Notes that it holds only a copy of the usage.
+    pub(crate) fn stand_in(&self) {
+        (self.0.stands_in).store(true, Relaxed);
+    }
+
     /// The bytes that it may fill.
     pub(crate) fn budget(&self) -> usize {
         self.0.room.budget
@@ -302,7 +328,7 @@ impl MemoryStore {
     pub(crate) fn terms_under(&self, terms: Terms, limit: Limit) -> Terms {
         Terms {
             limit,
-            index: self.0.room.index_of(limit),
+            index: self.0.room.catalogue.index_of(terms.identity, limit),
             ..terms
         }
     }
@@ -336,6 +362,9 @@ pub(crate) fn decide_all(
             store.0.clock.now()
         }
     };
+    for ((store, _), guard) in sorted.iter().zip(&mut guards) {
+        store.0.follow_wall(guard, now(store));
+    }
     let decisions = all_or_nothing(op, min_delay, |op| {
         let each = requests.iter().map(|request @ (store, item)| {
             let guard = sorted.partition_point(|other| address(other) < address(request));
@@ -350,37 +379,6 @@ pub(crate) fn decide_all(
         store.0.room.relieve(&store.0.shards, now(store));
     }
     decisions
-}
-
-/// Forgets idle keys from time to time, for as long as the store lives.
-struct Sweeper(Weak<Inner>);
-
-impl Sweeper {
-    /// The more keys, the rarer, so that sweeping takes under 1% of a core.
-    fn schedule(self: Arc<Self>, store: &Inner, keys: u64) {
-        let pause = match store.clock {
-            Clock::System(_) => SECOND.max(keys * 2),
-            // A manual clock may run through days in a second, and sweeps on the caller's thread.
-            Clock::Manual(_) => (60 * SECOND).max(keys * 10_000),
-        };
-        store.clock.schedule(pause, self.into());
-    }
-}
-
-impl Wake for Sweeper {
-    fn wake(self: Arc<Self>) {
-        let Some(store) = self.0.upgrade() else {
-            return;
-        };
-        let now = store.clock.now();
-        let mut keys = 0;
-        for shard in &store.shards {
-            let mut shard = shard.lock();
-            store.room.sweep(&mut shard, now);
-            keys += shard.len() as u64;
-        }
-        self.schedule(&store, keys);
-    }
 }
 
 impl Default for MemoryStore {

@@ -1,13 +1,19 @@
 //! How one key's state is laid out: in 24 bytes if it fits, else in full.
 
+use super::catalogue::uncatalogued;
 use super::table::Slot;
-use crate::Limit;
+use super::wall::Times;
 use crate::algorithm::{Entries, Ledger, Machine, Marks, Meter, One};
+use crate::{Limit, Rate};
 
 pub(super) const TIME_BITS: u32 = 53;
 const AMOUNT_BITS: u32 = 56;
 /// How many distinct limits brief records can name. Keys under any further ones get full records.
 pub(super) const MAX_CATALOGUED: usize = 1 << (64 - TIME_BITS);
+/// A full record can have an index that is not in the catalogue, up to this.
+pub(super) const MAX_INDEX: usize = 2 * MAX_CATALOGUED - 1;
+const CAPACITY_BITS: u32 = Limit::MAX_COUNT.ilog2() + 1;
+const FOLLOWS_WALL: u64 = 1 << (AMOUNT_BITS - 1);
 
 /// A limit, with what the store needs to file state under it.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +21,7 @@ pub(crate) struct Terms {
     pub limit: Limit,
     /// A digest of the name, algorithm and period.
     pub identity: u64,
-    /// Its place in the store's catalogue, or [`MAX_CATALOGUED`].
+    /// Its place in the store's catalogue, or a number from [`MAX_CATALOGUED`] up if it has none.
     pub(super) index: u16,
 }
 
@@ -33,8 +39,8 @@ pub(super) struct Brief {
     digest: u64,
     /// The time, and above it the catalogue index of the limit.
     time_and_limit: u64,
-    /// The level or count, and above it the epoch of the last activity.
-    amount_and_epoch: u64,
+    /// The level or count, and above it the last [activity](Record::activity).
+    amount_and_activity: u64,
 }
 
 impl Brief {
@@ -45,7 +51,7 @@ impl Brief {
         fits.then_some(Self {
             digest,
             time_and_limit: time | u64::from(terms.index) << TIME_BITS,
-            amount_and_epoch: amount | u64::from(epoch) << AMOUNT_BITS,
+            amount_and_activity: amount | u64::from(epoch) << AMOUNT_BITS,
         })
     }
 
@@ -55,20 +61,18 @@ impl Brief {
         M::from_brief(
             limit,
             time,
-            self.amount_and_epoch & ((1 << AMOUNT_BITS) - 1),
+            self.amount_and_activity & ((1 << AMOUNT_BITS) - 1),
         )
     }
 
-    /// Where its limit is in the catalogue.
-    #[inline(always)]
-    pub fn limit_index(&self) -> usize {
-        (self.time_and_limit >> TIME_BITS) as usize
+    pub fn set_time(&mut self, time: u64) {
+        self.time_and_limit = self.time_and_limit >> TIME_BITS << TIME_BITS | time;
     }
 
     /// Notes activity that changed no usage.
     #[inline(always)]
-    pub fn touch(&mut self, terms: &Terms, epoch: u8) {
-        self.set_epoch(epoch);
+    pub fn touch(&mut self, terms: &Terms, activity: u8) {
+        self.set_activity(activity);
         if usize::from(terms.index) < MAX_CATALOGUED {
             self.time_and_limit &= (1 << TIME_BITS) - 1;
             self.time_and_limit |= u64::from(terms.index) << TIME_BITS;
@@ -81,8 +85,9 @@ impl Brief {
 pub(super) struct Full {
     pub digest: u64,
     pub state: State,
-    /// The capacity of its limit, and above it the epoch of the last activity.
-    capacity_and_epoch: u64,
+    /// From the bottom: the capacity of its limit, that limit's index, whether it follows the wall
+    /// clock, and the last [activity](Record::activity).
+    label: u64,
 }
 
 pub(super) enum State {
@@ -98,13 +103,13 @@ impl Default for State {
 }
 
 impl Full {
-    pub fn new<M: Recorded>(state: M, digest: u64, limit: &Limit, epoch: u8) -> Self {
+    pub fn new(state: State, digest: u64, terms: &Terms, epoch: u8) -> Self {
         let mut full = Self {
             digest,
-            state: state.into_full(limit),
-            capacity_and_epoch: 0,
+            state,
+            label: 0,
         };
-        full.touch(limit, epoch);
+        full.touch(&terms.limit, terms.index, epoch);
         full
     }
 
@@ -113,7 +118,8 @@ impl Full {
         Self {
             digest,
             state,
-            capacity_and_epoch: with_epoch(capacity, 0),
+            label: capacity.min(Limit::MAX_COUNT)
+                | u64::from(uncatalogued(capacity)) << CAPACITY_BITS,
         }
     }
 
@@ -125,12 +131,25 @@ impl Full {
     /// The capacity of its limit.
     #[inline(always)]
     pub fn capacity(&self) -> u64 {
-        with_epoch(self.capacity_and_epoch, 0)
+        self.label & ((1 << CAPACITY_BITS) - 1)
     }
 
     #[inline(always)]
-    pub fn touch(&mut self, limit: &Limit, epoch: u8) {
-        self.capacity_and_epoch = with_epoch(limit.capacity, epoch);
+    pub fn follows_wall(&self) -> bool {
+        self.label & FOLLOWS_WALL != 0
+    }
+
+    #[inline(always)]
+    pub fn touch(&mut self, limit: &Limit, index: u16, activity: u8) {
+        let clock = if limit.follows_wall() {
+            FOLLOWS_WALL
+        } else {
+            0
+        };
+        self.label = limit.capacity
+            | u64::from(index) << CAPACITY_BITS
+            | clock
+            | u64::from(activity) << AMOUNT_BITS;
         if let State::Meter(boxed) = &mut self.state {
             boxed.1 = *limit;
         }
@@ -145,6 +164,8 @@ pub(super) trait Packed: Machine {
 
 /// A state machine that a full record can hold.
 pub(super) trait Recorded: Packed {
+    /// No usage, and none that can be earlier than `time`.
+    fn starting_at(time: u64) -> Self;
     fn into_full(self, limit: &Limit) -> State;
     /// `None` if the record holds the other machine, which takes a collision of digests.
     fn in_full(state: &mut State) -> Option<&mut Self>;
@@ -168,6 +189,14 @@ impl Packed for Meter {
 }
 
 impl Recorded for Meter {
+    #[inline(always)]
+    fn starting_at(time: u64) -> Self {
+        Self {
+            time,
+            ..Self::default()
+        }
+    }
+
     fn into_full(self, limit: &Limit) -> State {
         State::Meter(Box::new((self, *limit, Marks::default())))
     }
@@ -194,6 +223,11 @@ impl<E: Entries> Packed for Ledger<E> {
 }
 
 impl Recorded for Ledger {
+    #[inline(always)]
+    fn starting_at(time: u64) -> Self {
+        Self::empty_at(time)
+    }
+
     fn into_full(self, _: &Limit) -> State {
         State::Ledger(self)
     }
@@ -207,23 +241,51 @@ impl Recorded for Ledger {
     }
 }
 
+/// What still counts of a key's state.
+#[derive(Clone, Copy)]
+pub(super) struct Counted {
+    pub used: u64,
+    pub capacity: u64,
+    /// Microseconds until nothing does.
+    pub lasts: u64,
+}
+
+impl Counted {
+    #[inline(always)]
+    pub fn of<M: Machine>(state: &M, limit: &Limit, now: u64) -> Self {
+        let at = now.max(state.time());
+        Self {
+            used: state.used(limit, at),
+            capacity: limit.capacity,
+            lasts: state.wait_for(limit, at, 0),
+        }
+    }
+
+    /// A ledger's entries have their own expiries, so any window will do as its limit.
+    #[inline(always)]
+    pub fn of_ledger(ledger: &Ledger, capacity: u64, now: u64) -> Self {
+        const ANY: Limit = Limit::sliding_log(Rate::per_second(1));
+        Self {
+            capacity,
+            ..Self::of(ledger, &ANY, now)
+        }
+    }
+}
+
 /// What housekeeping needs to know of either kind of record.
 pub(super) trait Record: Slot {
-    /// The units that count at `now`, and the capacity that they count against.
-    fn usage(&self, catalogue: &[Limit], now: u64) -> (u64, u64);
-    fn epoch(&self) -> u8;
-    fn set_epoch(&mut self, epoch: u8);
+    fn usage(&self, catalogue: &[Limit], now: Times) -> Counted;
+    /// Where its limit is in the catalogue. That of a full record may be past the end.
+    fn limit_index(&self) -> usize;
+    /// The epoch in which it was last used, plus [`REJECTED`](super::rank::REJECTED) if it was.
+    fn activity(&self) -> u8;
+    fn set_activity(&mut self, activity: u8);
 
     fn heap_bytes(&self) -> usize {
         0
     }
 
     fn release_spare_memory(&mut self) {}
-}
-
-#[inline(always)]
-fn used<M: Machine>(state: &M, limit: &Limit, now: u64) -> u64 {
-    state.used(limit, now.max(state.time()))
 }
 
 impl Slot for Brief {
@@ -235,30 +297,38 @@ impl Slot for Brief {
 
 impl Record for Brief {
     #[inline(always)]
-    fn usage(&self, catalogue: &[Limit], now: u64) -> (u64, u64) {
+    fn usage(&self, catalogue: &[Limit], now: Times) -> Counted {
         let limit = &catalogue[self.limit_index()];
-        let used = if limit.algorithm.is_bucket() {
-            used(&self.unpack::<Meter>(limit), limit, now)
+        if limit.algorithm.is_bucket() {
+            Counted::of(&self.unpack::<Meter>(limit), limit, now.steady)
         } else {
-            used(&self.unpack::<Ledger<One>>(limit), limit, now)
-        };
-        (used, limit.capacity)
+            Counted::of(
+                &self.unpack::<Ledger<One>>(limit),
+                limit,
+                now.on(limit.follows_wall()),
+            )
+        }
     }
 
     #[inline(always)]
-    fn epoch(&self) -> u8 {
-        (self.amount_and_epoch >> AMOUNT_BITS) as u8
+    fn limit_index(&self) -> usize {
+        (self.time_and_limit >> TIME_BITS) as usize
     }
 
     #[inline(always)]
-    fn set_epoch(&mut self, epoch: u8) {
-        self.amount_and_epoch = with_epoch(self.amount_and_epoch, epoch);
+    fn activity(&self) -> u8 {
+        (self.amount_and_activity >> AMOUNT_BITS) as u8
+    }
+
+    #[inline(always)]
+    fn set_activity(&mut self, activity: u8) {
+        self.amount_and_activity = with_activity(self.amount_and_activity, activity);
     }
 }
 
 #[inline(always)]
-fn with_epoch(word: u64, epoch: u8) -> u64 {
-    word & ((1 << AMOUNT_BITS) - 1) | u64::from(epoch) << AMOUNT_BITS
+fn with_activity(word: u64, activity: u8) -> u64 {
+    word & ((1 << AMOUNT_BITS) - 1) | u64::from(activity) << AMOUNT_BITS
 }
 
 impl Slot for Full {
@@ -270,21 +340,27 @@ impl Slot for Full {
 
 impl Record for Full {
     #[inline]
-    fn usage(&self, _: &[Limit], now: u64) -> (u64, u64) {
-        let used = match &self.state {
-            State::Ledger(ledger) => ledger.used_at(now.max(ledger.time())),
-            State::Meter(boxed) => used(&boxed.0, &boxed.1, now),
-        };
-        (used, self.capacity())
+    fn usage(&self, _: &[Limit], now: Times) -> Counted {
+        match &self.state {
+            State::Ledger(ledger) => {
+                Counted::of_ledger(ledger, self.capacity(), now.on(self.follows_wall()))
+            }
+            State::Meter(boxed) => Counted::of(&boxed.0, &boxed.1, now.steady),
+        }
     }
 
     #[inline(always)]
-    fn epoch(&self) -> u8 {
-        (self.capacity_and_epoch >> AMOUNT_BITS) as u8
+    fn limit_index(&self) -> usize {
+        (self.label >> CAPACITY_BITS) as usize & MAX_INDEX
     }
 
-    fn set_epoch(&mut self, epoch: u8) {
-        self.capacity_and_epoch = with_epoch(self.capacity_and_epoch, epoch);
+    #[inline(always)]
+    fn activity(&self) -> u8 {
+        (self.label >> AMOUNT_BITS) as u8
+    }
+
+    fn set_activity(&mut self, activity: u8) {
+        self.label = with_activity(self.label, activity);
     }
 
     #[inline(always)]

@@ -1,14 +1,13 @@
 //! Keeping the store within its cap: growing tables, dropping idle keys, evicting live ones.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use super::rank::{Cut, Judge, cap_age};
-use super::record::{Full, MAX_CATALOGUED, Record, State};
+use super::catalogue::Catalogue;
+use super::payers::Payers;
+use super::rank::{Cut, Judge, Sample, cap_age};
+use super::record::{Full, Record, State};
 use super::shard::{LockedShard, Shard};
 use super::table::Table;
-use crate::Limit;
 use crate::algorithm::Ledger;
 
 /// A shard's epoch advances this often while as many new keys arrive as it holds.
@@ -30,14 +29,7 @@ pub(super) struct Room {
     over_budget: AtomicBool,
     used: crossbeam_utils::CachePadded<AtomicUsize>,
     evictions: AtomicU64,
-    catalogue: RwLock<Catalogue>,
-}
-
-/// The limits that brief records name by index.
-#[derive(Default)]
-struct Catalogue {
-    limits: Vec<Limit>,
-    indices: HashMap<Limit, u16>,
+    pub catalogue: Catalogue,
 }
 
 impl Room {
@@ -49,7 +41,7 @@ impl Room {
             over_budget: AtomicBool::new(false),
             used: AtomicUsize::new(shards * size_of::<LockedShard>()).into(),
             evictions: AtomicU64::new(0),
-            catalogue: RwLock::default(),
+            catalogue: Catalogue::default(),
         }
     }
 
@@ -59,35 +51,6 @@ impl Room {
 
     pub fn evictions(&self) -> u64 {
         self.evictions.load(Relaxed)
-    }
-
-    pub fn index_of(&self, limit: Limit) -> u16 {
-        if let Some(index) = self.catalogue().indices.get(&limit) {
-            return *index;
-        }
-        let mut catalogue = self
-            .catalogue
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        let Catalogue { limits, indices } = &mut *catalogue;
-        if limits.len() == MAX_CATALOGUED {
-            return MAX_CATALOGUED as u16;
-        }
-        *indices.entry(limit).or_insert_with(|| {
-            limits.push(limit);
-            limits.len() as u16 - 1
-        })
-    }
-
-    fn catalogue(&self) -> RwLockReadGuard<'_, Catalogue> {
-        self.catalogue
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Calls `read` with the limits that brief records name by index.
-    pub fn with_catalogue<R>(&self, read: impl FnOnce(&[Limit]) -> R) -> R {
-        read(&self.catalogue().limits)
     }
 
     /// Whether one key's ledger takes so much that it would push out all the others.
@@ -138,8 +101,8 @@ impl Room {
     ) {
         while !self.try_to_grow(shard, table, now) {
             let before = (table(shard).len(), shard.len());
-            let cut = self.judge(shard.epoch, now, |judge| judge.cut(shard, 2048));
-            self.drop_keys(shard, now, cut);
+            let samples = self.sample(shard, sample_size(shard), now);
+            self.drop_keys(shard, now, Cut::new(&samples, &Payers::among(&samples)));
             // If the victims were mostly in the other table, hand its memory on to this one.
             if (before.0 - table(shard).len()) * 4 < before.1 - shard.len() {
                 self.tighten(shard);
@@ -171,12 +134,12 @@ impl Room {
         };
 
         let epoch = shard.epoch;
-        let has_idle_keys = self.judge(epoch, now, |judge| {
+        let has_idle_keys = self.judge(shard, now, |judge, shard| {
             let mut sample = table(shard).sample(needed.div_ceil(64));
             sample.any(|record| judge.is_forgettable(record))
         });
         if has_idle_keys {
-            self.drop_keys(shard, now, Cut::EXPIRED);
+            self.drop_keys(shard, now, None);
         }
         if !table(shard).has_room_for(needed / 8 + 1) {
             self.resize(table(shard), capacity, epoch);
@@ -196,23 +159,24 @@ impl Room {
     fn evict_to_budget(&self, shards: &[LockedShard], now: u64) {
         self.over_budget.store(false, Relaxed);
         while self.used() > self.budget {
+            let samples = shards.iter().map(|it| self.sample(&mut it.lock(), 32, now));
+            let samples = Vec::from_iter(samples);
+            // By all shards together: where a few keys take most of the memory, many shards have none.
+            let payers = Payers::among(samples.iter().flatten());
             // The shard whose cheapest keys are cheapest, so that a blocked client who is alone in
             // its shard is not the one to go.
-            let cheapest = shards.iter().min_by_key(|shard| {
-                let shard = shard.lock();
-                self.judge(shard.epoch, now, |judge| judge.cut(&shard, 32))
-            });
-            let Some(mut shard) = cheapest.map(LockedShard::lock) else {
-                return;
-            };
-            if shard.len() == 0 {
-                drop(shard);
+            let cuts = shards.iter().zip(&samples);
+            let cuts =
+                cuts.filter_map(|(shard, samples)| Some((shard, Cut::new(samples, &payers)?)));
+            let Some((cheapest, rough_cut)) = cuts.min_by_key(|(_, cut)| cut.harm()) else {
                 return shards
                     .iter()
                     .for_each(|shard| self.tighten(&mut shard.lock()));
-            }
-            let cut = self.judge(shard.epoch, now, |judge| judge.cut(&shard, 2048));
-            self.drop_keys(&mut shard, now, cut);
+            };
+            let mut shard = cheapest.lock();
+            let size = sample_size(&shard);
+            let cut = Cut::new(&self.sample(&mut shard, size, now), &payers);
+            self.drop_keys(&mut shard, now, cut.or(Some(rough_cut)));
             self.tighten(&mut shard);
         }
     }
@@ -220,24 +184,35 @@ impl Room {
     /// Forgets idle keys, and gives back the memory that they took.
     pub fn sweep(&self, shard: &mut Shard, now: u64) {
         if shard.brief.capacity() + shard.full.capacity() > 0 {
-            self.drop_keys(shard, now, Cut::EXPIRED);
+            self.drop_keys(shard, now, None);
             self.shrink_if_sparse(&mut shard.brief, shard.epoch);
             self.shrink_if_sparse(&mut shard.full, shard.epoch);
         }
     }
 
-    fn judge<R>(&self, epoch: u8, now: u64, ask: impl FnOnce(Judge<'_>) -> R) -> R {
-        self.with_catalogue(|limits| ask(Judge::new(limits, epoch, now)))
+    fn judge<R>(
+        &self,
+        shard: &mut Shard,
+        now: u64,
+        ask: impl FnOnce(Judge<'_>, &mut Shard) -> R,
+    ) -> R {
+        (self.catalogue)
+            .with_limits(|limits| ask(Judge::new(limits, shard.epoch, shard.times(now)), shard))
     }
 
-    fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Cut) {
-        self.judge(shard.epoch, now, |judge| {
+    fn sample(&self, shard: &mut Shard, count: usize, now: u64) -> Vec<Sample> {
+        self.judge(shard, now, |judge, shard| judge.sample(shard, count))
+    }
+
+    /// Drops expired keys, and those that the cut takes.
+    fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Option<Cut<'_>>) {
+        self.judge(shard, now, |judge, shard| {
             self.drop_from(&mut shard.brief, &judge, cut);
             self.drop_from(&mut shard.full, &judge, cut);
         });
     }
 
-    fn drop_from<T: Record>(&self, table: &mut Table<T>, judge: &Judge<'_>, cut: Cut) {
+    fn drop_from<T: Record>(&self, table: &mut Table<T>, judge: &Judge<'_>, cut: Option<Cut<'_>>) {
         let (mut freed, mut evicted) = (0, 0);
         table.retain(|record| {
             let (keep, live) = judge.spares(record, cut);
@@ -276,6 +251,11 @@ impl Room {
         table.resize(capacity, |record| cap_age(record, epoch));
         self.account(before, table.bytes());
     }
+}
+
+/// The keys of each table by which a shard's victims are chosen.
+fn sample_size(shard: &Shard) -> usize {
+    (shard.len() / 4).clamp(512, 2048)
 }
 
 fn roomy_capacity<T: Record>(len: usize) -> usize {

@@ -5,9 +5,11 @@ use std::{hint, thread};
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
+use super::rank::REJECTED;
 use super::record::{Brief, Full, Packed, Record, Recorded, Terms};
 use super::room::{EPOCHS_PER_TURNOVER, Room};
 use super::table::{Slot, Table};
+use super::wall::Wall;
 use crate::algorithm::{Ask, Effect, Ledger, Meter, One, Op, Patience, step};
 use crate::{Algorithm, Decision, Limit, Refill};
 
@@ -46,6 +48,8 @@ pub(super) struct Shard {
     pub brief: Table<Brief>,
     pub full: Table<Full>,
     arrivals_this_epoch: u32,
+    /// `None` until the wall clock is first set.
+    pub wall: Option<Box<Wall>>,
 }
 
 /// What a search has shown of where a key is. It holds until the shard is next changed.
@@ -122,7 +126,6 @@ impl Shard {
         wanted: (u64, Patience),
         now: u64,
     ) -> Option<Decision> {
-        let (record, epoch) = (self.brief.at(index), self.epoch);
         // With the algorithm a constant, each arm compiles to just what that algorithm needs.
         macro_rules! apply_as {
             ($machine:ty, $algorithm:ident, $refill:ident) => {
@@ -135,9 +138,10 @@ impl Shard {
                     calendar: $calendar,
                     ..terms.limit
                 };
+                let (now, epoch) = (self.time_for(&limit, now), self.epoch);
                 step_record::<$machine>(
                     op(),
-                    record,
+                    self.brief.at(index),
                     &mut self.changes,
                     &Terms { limit, ..*terms },
                     wanted,
@@ -185,20 +189,27 @@ impl Shard {
     ) -> Decision {
         let Place::Brief(index) = place else {
             if matches!(place, Place::NotBrief)
-                && let Some(decision) =
-                    self.apply_to_full::<M>(op, item.digest, &item.ask(), now, room)
+                && let Some(decision) = self.apply_to_full::<M>(
+                    op,
+                    item.digest,
+                    (&item.ask(), item.terms.index),
+                    now,
+                    room,
+                )
             {
                 return decision;
             }
             return self.apply_to_new::<M>(op, item, now, room);
         };
+        let time = self.time_for(&item.terms.limit, now);
         let record = self.brief.at(index);
         let mut state: M = record.unpack(&item.terms.limit);
-        let (decision, effect) = step(&mut state, op, &item.ask(), now);
+        let (decision, effect) = step(&mut state, op, &item.ask(), time);
+        let activity = activity(self.epoch, &decision);
         match effect {
             // A peek under another plan must not change how soon the key is forgotten.
-            Effect::Unchanged if op == Op::Peek => record.set_epoch(self.epoch),
-            Effect::Unchanged => record.touch(&item.terms, self.epoch),
+            Effect::Unchanged if op == Op::Peek => record.set_activity(activity),
+            Effect::Unchanged => record.touch(&item.terms, activity),
             Effect::Written => match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
                 Some(packed) => *record = packed,
                 None => {
@@ -218,22 +229,24 @@ impl Shard {
         &mut self,
         op: Op,
         digest: u64,
-        ask: &Ask,
+        (ask, limit_index): (&Ask, u16),
         now: u64,
         room: &Room,
     ) -> Option<Decision> {
         let index = self.full.find(digest)?;
+        let time = self.time_for(&ask.limit, now);
         let (record, limit) = (self.full.at(index), &ask.limit);
         let heap_before = record.heap_bytes();
         let Some(state) = M::in_full(&mut record.state) else {
             self.remove_full(index, room);
             return None;
         };
-        let (decision, effect) = step(state, op, ask, now);
+        let (decision, effect) = step(state, op, ask, time);
+        let activity = activity(self.epoch, &decision);
         count_change(&mut self.changes, effect);
         match op {
-            Op::Peek => record.set_epoch(self.epoch),
-            _ => record.touch(limit, self.epoch),
+            Op::Peek => record.set_activity(activity),
+            _ => record.touch(limit, limit_index, activity),
         }
         if record.heap_bytes() != heap_before {
             room.ledger_resized(record, heap_before);
@@ -252,8 +265,9 @@ impl Shard {
         now: u64,
         room: &Room,
     ) -> Decision {
-        let mut state = M::default();
-        let (decision, effect) = step(&mut state, op, &item.ask(), now);
+        let time = self.time_for(&item.terms.limit, now);
+        let mut state = M::starting_at(self.earliest_time(&item.terms.limit, time));
+        let (decision, effect) = step(&mut state, op, &item.ask(), time);
         if effect == Effect::Written {
             count_change(&mut self.changes, effect);
             self.count_arrival();
@@ -269,13 +283,14 @@ impl Shard {
         self.arrivals_this_epoch += 1;
         if self.arrivals_this_epoch as usize > self.len() / EPOCHS_PER_TURNOVER {
             self.arrivals_this_epoch = 0;
-            self.epoch = self.epoch.wrapping_add(1);
+            self.epoch = (self.epoch + 1) % REJECTED;
         }
     }
 
     #[inline(never)]
     fn insert_full<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
-        let record = Full::new(state, item.digest, &item.terms.limit, self.epoch);
+        let state = state.into_full(&item.terms.limit);
+        let record = Full::new(state, item.digest, &item.terms, self.epoch);
         self.add_full(record, now, room);
     }
 
@@ -299,6 +314,12 @@ impl Shard {
     pub fn remove_full(&mut self, index: usize, room: &Room) {
         room.account(self.full.remove(index).heap_bytes(), 0);
     }
+}
+
+/// What a record keeps of its latest decision.
+#[inline(always)]
+pub(super) fn activity(epoch: u8, decision: &Decision) -> u8 {
+    epoch | if decision.is_allowed() { 0 } else { REJECTED }
 }
 
 #[inline(always)]
@@ -335,7 +356,7 @@ fn step_record<M: Packed>(
             *record = Brief::pack(&state, record.digest(), terms, epoch)?;
             count_change(changes, effect);
         }
-        Effect::Unchanged => record.touch(terms, epoch),
+        Effect::Unchanged => record.touch(terms, activity(epoch, &decision)),
         Effect::Emptied => return None,
     }
     Some(decision)

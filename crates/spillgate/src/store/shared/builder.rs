@@ -110,6 +110,7 @@ impl StoreBuilder {
         if url == "memory" {
             return Ok(local.into());
         }
+        local.stand_in();
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| Error::invalid("a shared store must be opened inside a tokio runtime"))?;
         let fallback = Fallback::new(self.on_store_error, local.clone());

@@ -1,6 +1,7 @@
 //! Limits, meters and ledgers as bytes. Every later release must read what this one writes.
 
 use super::super::record::TIME_BITS;
+use super::super::wall::Times;
 use crate::algorithm::{Entries, Held, Ledger, Machine, Mark, Marks, Meter};
 use crate::limit::Role;
 use crate::{Algorithm, Limit, Rate, Refill};
@@ -29,15 +30,16 @@ pub(super) const UNNUMBERED: u64 = 0;
 /// Collects records.
 pub(super) struct Encoder {
     pub bytes: Vec<u8>,
-    saved_at: u64,
+    /// The time of the save, on the clock that the next record goes by.
+    pub saved_at: u64,
     limits: u64,
 }
 
 impl Encoder {
-    pub fn new(saved_at: u64, capacity: usize) -> Self {
+    pub fn new(capacity: usize) -> Self {
         Self {
             bytes: Vec::with_capacity(capacity),
-            saved_at,
+            saved_at: 0,
             limits: 0,
         }
     }
@@ -169,7 +171,8 @@ pub(super) enum Usage {
 /// Reads records. Each method gives `None` for what no store could have saved.
 pub(super) struct Decoder<'a> {
     pub bytes: &'a [u8],
-    pub saved_at: u64,
+    /// The time of the save, on the clocks of the store that is being made.
+    pub saved_at: Times,
     /// Those defined so far, in this block and earlier ones.
     pub limits: &'a mut Vec<Limit>,
 }
@@ -187,14 +190,19 @@ impl Decoder<'_> {
         let digest;
         (digest, self.bytes) = self.bytes.split_first_chunk()?;
         let age = self.any_number()?;
-        let time = (self.saved_at).wrapping_sub(age >> 1 ^ (age & 1).wrapping_neg());
+        let on_wall = (self.saved_at.wall).wrapping_sub(age >> 1 ^ (age & 1).wrapping_neg());
         let numbered = match usize::try_from(self.number()?).ok()? {
             0 => None,
             number => Some((number, *self.limits.get(number - 1)?)),
         };
         let limit = numbered.map(|(_, limit)| limit);
+        let Times { steady, wall } = self.saved_at;
+        let time = match limit.is_some_and(|limit| limit.follows_wall()) {
+            true => on_wall,
+            false => on_wall.saturating_add(steady).saturating_sub(wall),
+        };
         let usage = match kind {
-            _ if time >> TIME_BITS != 0 => return None,
+            _ if (on_wall | time) >> TIME_BITS != 0 => return None,
             METER => {
                 let limit = limit.or_else(|| self.limit())?;
                 let meter = self.meter(time)?;

@@ -7,14 +7,18 @@ use std::io::{self, Read, Seek};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::super::digest::Digester;
-use super::super::record::{Brief, Full, MAX_CATALOGUED, Record, State, Terms};
+use super::super::rank::worth;
+use super::super::record::{Brief, Counted, Full, MAX_CATALOGUED, Record, State, Terms};
 use super::super::room::Room;
+use super::super::sweeper::Sweeper;
 use super::super::table::{Slot, Table};
+use super::super::wall::Times;
 use super::super::{MemoryStore, MemoryStoreBuilder};
 use super::damaged;
 use super::envelope::Reader;
 use super::format::{Decoder, Saved, Usage};
-use crate::algorithm::Machine;
+use super::sieve::{Holdings, Sieve};
+use crate::algorithm::LATEST;
 use crate::{Algorithm, Limit};
 
 /// Percentages of the tables' slots to fill; the first that fits the cap is taken.
@@ -29,7 +33,7 @@ pub struct Restored {
     pub keys: usize,
     /// Keys left out because their usage no longer counts.
     pub expired: usize,
-    /// Keys left out because the cap is now too small: those that had used least of their limit.
+    /// Keys left out because the cap is now too small, from the limits that held the most.
     pub evicted: usize,
     /// When the state was saved, on the clock of the store that saved it.
     pub saved_at: SystemTime,
@@ -64,23 +68,19 @@ impl MemoryStoreBuilder {
         let saved_at = UNIX_EPOCH.checked_add(Duration::from_micros(reader.header.saved_at));
         let saved_at = saved_at.ok_or_else(malformed)?;
         let store = self.unswept(Digester::from_words(reader.header.seed));
-        let now = store.0.clock.now();
-        let mut loader = Loader {
-            reader,
-            store: &store,
-            now,
-        };
+        let mut loader = Loader::new(reader, &store)?;
+        let now = loader.now.steady;
 
         let (room, mut sieve) = (&store.0.room, Sieve::default());
         let spare = room.budget.saturating_sub(room.used());
-        let mut census = loader.count(sieve)?;
+        let mut census = loader.count(&sieve)?;
         let (live, expired) = (census.keys(), census.expired);
         if census.bytes(FULLEST) > spare {
-            sieve = Sieve::passing(spare, &census.bytes_by_worth);
-            census = loader.count(sieve)?;
+            sieve = Sieve::passing(spare, &loader.holdings()?);
+            census = loader.count(&sieve)?;
         }
         let fill = FILLS.into_iter().find(|fill| census.bytes(*fill) <= spare);
-        loader.insert(sieve, &census, fill.unwrap_or(FULLEST))?;
+        loader.insert(&sieve, &census, fill.unwrap_or(FULLEST))?;
         room.relieve(&store.0.shards, now);
 
         let keys = store.stats().keys;
@@ -90,7 +90,7 @@ impl MemoryStoreBuilder {
             evicted: live.saturating_sub(keys),
             saved_at,
         };
-        store.start_sweeping();
+        Sweeper::start(&store.0);
         Ok((store, restored))
     }
 }
@@ -102,19 +102,38 @@ fn malformed() -> io::Error {
 struct Loader<'a, R> {
     reader: Reader<R>,
     store: &'a MemoryStore,
-    now: u64,
+    saved_at: Times,
+    now: Times,
 }
 
-impl<R: Read + Seek> Loader<'_, R> {
-    fn count(&mut self, sieve: Sieve) -> io::Result<Census> {
+impl<'a, R: Read + Seek> Loader<'a, R> {
+    fn new(reader: Reader<R>, store: &'a MemoryStore) -> io::Result<Self> {
+        let (steady, mut wall) = store.0.clock.now_and_wall();
+        let saved_at = Some(reader.header.saved_at).filter(|time| *time <= LATEST);
+        let saved_at = saved_at.ok_or_else(malformed)?;
+        // If the wall clock is behind the save, no time has passed, and it has just stepped back.
+        if store.0.clock.is_steady() {
+            wall = wall.max(saved_at);
+        }
+        Ok(Self {
+            reader,
+            store,
+            saved_at: Times {
+                steady: (saved_at + steady).saturating_sub(wall),
+                wall: saved_at,
+            },
+            now: Times { steady, wall },
+        })
+    }
+
+    fn count(&mut self, sieve: &Sieve) -> io::Result<Census> {
         let store = self.store;
         let mut census = Census {
             shards: vec![(0, 0); store.0.shards.len()],
             heap: 0,
-            bytes_by_worth: vec![0; EXHAUSTED + 1],
             expired: 0,
         };
-        census.expired = self.each_record(sieve, |record, worth| {
+        census.expired = self.each_record(sieve, |record, _| {
             let (brief, full) = &mut census.shards[store.shard_index(record.digest())];
             match &record {
                 Either::Brief(_) => *brief += 1,
@@ -123,16 +142,25 @@ impl<R: Read + Seek> Loader<'_, R> {
                     census.heap += record.heap_bytes();
                 }
             }
-            census.bytes_by_worth[worth] += record.bytes();
             Ok(())
         })?;
         Ok(census)
     }
 
-    fn insert(&mut self, sieve: Sieve, census: &Census, fill: usize) -> io::Result<()> {
-        let (store, room, now) = (self.store, &self.store.0.room, self.now);
+    fn holdings(&mut self) -> io::Result<Holdings> {
+        let mut holdings = Holdings::new();
+        self.each_record(&Sieve::default(), |record, (index, worth)| {
+            *holdings.entry(index).or_default().entry(worth).or_default() += record.bytes();
+            Ok(())
+        })?;
+        Ok(holdings)
+    }
+
+    fn insert(&mut self, sieve: &Sieve, census: &Census, fill: usize) -> io::Result<()> {
+        let (store, room, now) = (self.store, &self.store.0.room, self.now.steady);
         let mut shards = Vec::from_iter(store.0.shards.iter().map(|shard| shard.lock()));
         for (shard, (brief, full)) in shards.iter_mut().zip(&census.shards) {
+            shard.assume_wall(self.now.wall as i64 - now as i64);
             room.resize(&mut shard.brief, slots_for(*brief, fill), 0);
             room.resize(&mut shard.full, slots_for(*full, fill), 0);
         }
@@ -148,16 +176,21 @@ impl<R: Read + Seek> Loader<'_, R> {
             }
             Ok(())
         })?;
+        for shard in &mut shards {
+            store.0.follow_wall(shard, now);
+        }
         Ok(())
     }
 
-    /// Visits each live record that passes the sieve, with its worth. Returns how many had expired.
+    /// Visits each live record that passes the sieve, with its limit's index and its worth.
+    /// Returns how many had expired.
     fn each_record(
         &mut self,
-        mut sieve: Sieve,
-        mut visit: impl FnMut(Either, usize) -> io::Result<()>,
+        sieve: &Sieve,
+        mut visit: impl FnMut(Either, (u16, u32)) -> io::Result<()>,
     ) -> io::Result<usize> {
-        let (saved_at, room) = (self.reader.header.saved_at, &self.store.0.room);
+        let (saved_at, room) = (self.saved_at, &self.store.0.room);
+        let mut sieve = sieve.clone();
         let (mut limits, mut expired) = (Vec::new(), 0);
         // Only limits with live keys enter the catalogue, or those of old policies would fill it.
         let mut catalogued: Vec<Option<Terms>> = vec![None; MAX_CATALOGUED + 1];
@@ -169,10 +202,11 @@ impl<R: Read + Seek> Loader<'_, R> {
             };
             while !decoder.bytes.is_empty() {
                 let saved = decoder.key().ok_or_else(malformed)?;
-                let Some(worth) = worth(&saved.usage, self.now) else {
+                let counted = counted(&saved, self.now);
+                if counted.used == 0 {
                     expired += 1;
                     continue;
-                };
+                }
                 let terms = saved.numbered.and_then(|(number, limit)| {
                     let limit = with_saved_expiry(limit, &saved.usage);
                     let terms = catalogued.get_mut(number)?;
@@ -181,14 +215,15 @@ impl<R: Read + Seek> Loader<'_, R> {
                             limit,
                             // It is part of the digest already.
                             identity: 0,
-                            index: room.index_of(limit),
+                            index: room.catalogue.index_of(0, limit),
                         });
                     }
                     *terms
                 });
                 let record = Either::new(saved, terms, room);
-                if sieve.passes(worth, record.bytes()) {
-                    visit(record, worth)?;
+                let (index, worth) = (record.limit_index() as u16, worth(&counted));
+                if sieve.passes(index, worth, record.bytes()) {
+                    visit(record, (index, worth))?;
                 }
             }
             Ok(())
@@ -246,13 +281,23 @@ impl Either {
                 (State::Ledger(ledger), capacity)
             }
         };
-        Self::Full(Full::with_capacity(state, digest, capacity))
+        Self::Full(match terms {
+            Some(terms) => Full::new(state, digest, &terms, 0),
+            None => Full::with_capacity(state, digest, capacity),
+        })
     }
 
     fn digest(&self) -> u64 {
         match self {
             Self::Brief(record) => record.digest(),
             Self::Full(record) => record.digest(),
+        }
+    }
+
+    fn limit_index(&self) -> usize {
+        match self {
+            Self::Brief(record) => record.limit_index(),
+            Self::Full(record) => record.limit_index(),
         }
     }
 
@@ -270,7 +315,6 @@ struct Census {
     /// The brief and the full records of each shard.
     shards: Vec<(usize, usize)>,
     heap: usize,
-    bytes_by_worth: Vec<usize>,
     expired: usize,
 }
 
@@ -292,60 +336,13 @@ fn slots_for(records: usize, fill: usize) -> usize {
     Table::<Brief>::capacity_for(records, fill)
 }
 
-/// Worth is the fraction of its limit that a key has used, as the top bits of a float, which order
-/// as the float does. These leave 16 steps for each doubling.
-const WORTH_SHIFT: u32 = 19;
-const EXHAUSTED: usize = (1f32.to_bits() >> WORTH_SHIFT) as usize;
-
-/// `None` if nothing counts any more.
 #[inline]
-fn worth(usage: &Usage, now: u64) -> Option<usize> {
-    let (used, capacity) = match usage {
-        Usage::Meter { meter, limit, .. } => {
-            (meter.used(limit, now.max(meter.time)), limit.capacity)
-        }
-        Usage::Ledger { ledger, capacity } => (ledger.used_at(now.max(ledger.time())), *capacity),
-    };
-    let fraction = (used as f32 / capacity.max(1) as f32).min(1.0);
-    (used > 0).then_some((fraction.to_bits() >> WORTH_SHIFT) as usize)
-}
-
-/// Passes the records of most worth. The default passes all.
-#[derive(Clone, Copy, Default)]
-struct Sieve {
-    /// Records of less worth stay out, and of just this worth, a share of the bytes.
-    worth: usize,
-    share_left_out: f64,
-    /// The bytes that may still pass, of those seen so far at that worth.
-    credit: f64,
-}
-
-impl Sieve {
-    fn passing(mut allowance: usize, bytes_by_worth: &[usize]) -> Self {
-        for (worth, bytes) in bytes_by_worth.iter().enumerate().rev() {
-            let Some(left) = allowance.checked_sub(*bytes) else {
-                return Self {
-                    worth,
-                    share_left_out: 1.0 - allowance as f64 / *bytes as f64,
-                    credit: 0.0,
-                };
-            };
-            allowance = left;
-        }
-        Self::default()
-    }
-
-    #[inline]
-    fn passes(&mut self, worth: usize, bytes: usize) -> bool {
-        if worth != self.worth {
-            return worth > self.worth;
-        }
-        let bytes = bytes as f64;
-        self.credit += bytes * (1.0 - self.share_left_out);
-        let passes = self.credit >= bytes;
-        if passes {
-            self.credit -= bytes;
-        }
-        passes
+fn counted(saved: &Saved, now: Times) -> Counted {
+    let now = now.on(saved
+        .numbered
+        .is_some_and(|(_, limit)| limit.follows_wall()));
+    match &saved.usage {
+        Usage::Meter { meter, limit, .. } => Counted::of(meter, limit, now),
+        Usage::Ledger { ledger, capacity } => Counted::of_ledger(ledger, *capacity, now),
     }
 }

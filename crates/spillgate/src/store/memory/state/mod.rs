@@ -5,6 +5,7 @@ mod file;
 mod format;
 mod load;
 mod save;
+mod sieve;
 
 pub use file::{Found, StateFile};
 pub use load::Restored;

@@ -12,6 +12,7 @@ use super::super::MemoryStore;
 use super::super::record::{MAX_CATALOGUED, Record, State};
 use super::super::shard::Shard;
 use super::super::table::Slot;
+use super::super::wall::Times;
 use super::envelope::{Header, Writer};
 use super::format::{Encoder, UNNUMBERED};
 use crate::Limit;
@@ -30,24 +31,27 @@ impl MemoryStore {
     /// It writes digests, never keys. But it writes their seed too, so whoever can read the bytes
     /// can test a guess at a key. [`StateFile`](crate::StateFile) keeps them in a private file.
     pub fn save(&self, out: impl Write) -> io::Result<u64> {
+        let (steady, wall) = self.0.clock.now_and_wall();
         let header = Header {
             seed: self.0.digester.to_words(),
-            saved_at: self.0.clock.now(),
+            saved_at: wall,
             has_marks: (self.0.shards.iter()).any(|shard| shard.lock().has_had_marks),
         };
         let mut out = Writer::start(out, &header)?;
         let mut copier = Copier {
-            records: Encoder::new(header.saved_at, 2 * BLOCK_BYTES),
+            records: Encoder::new(2 * BLOCK_BYTES),
+            saved_at: Times { steady, wall },
             numbers: vec![UNNUMBERED; MAX_CATALOGUED],
             copies_marks: header.has_marks,
         };
         // The shards take turns, so that a decision that waits for one gets it.
         let mut unfinished: VecDeque<_> = self.0.shards.iter().map(|shard| (shard, 0)).collect();
         while let Some((locked, from)) = unfinished.pop_front() {
-            let shard = locked.lock();
+            let mut shard = locked.lock();
+            self.0.follow_wall(&mut shard, steady);
             let digests = short_range(&shard, from);
             unfinished.extend(digests.end().checked_add(1).map(|next| (locked, next)));
-            (self.0.room).with_catalogue(|limits| copier.copy(&shard, digests, limits));
+            (self.0.room.catalogue).with_limits(|limits| copier.copy(&shard, digests, limits));
             drop(shard);
 
             let bytes = &mut copier.records.bytes;
@@ -61,7 +65,8 @@ impl MemoryStore {
         out.finish()
     }
 
-    /// A number that stays the same for as long as nothing is charged, refunded or reset.
+    /// A number that stays the same for as long as nothing is charged, refunded or reset, and
+    /// the wall clock is not set.
     pub(super) fn changes(&self) -> u32 {
         let each = self.0.shards.iter().map(|shard| shard.lock().changes);
         each.fold(0, u32::wrapping_add)
@@ -86,6 +91,7 @@ fn short_range(shard: &Shard, from: u64) -> RangeInclusive<u64> {
 
 struct Copier {
     records: Encoder,
+    saved_at: Times,
     /// For each limit in the catalogue, its number in the file, once a key has needed it.
     numbers: Vec<u64>,
     copies_marks: bool,
@@ -94,20 +100,25 @@ struct Copier {
 impl Copier {
     fn copy(&mut self, shard: &Shard, digests: RangeInclusive<u64>, catalogue: &[Limit]) {
         let out = &mut self.records;
+        let mut number_of = |index: usize, out: &mut Encoder| {
+            if self.numbers[index] == UNNUMBERED {
+                self.numbers[index] = out.define(&catalogue[index]);
+            }
+            self.numbers[index]
+        };
         for record in shard.brief.within(digests.clone()) {
             let (digest, index) = (record.digest(), record.limit_index());
-            let (limit, number) = (&catalogue[index], &mut self.numbers[index]);
-            if *number == UNNUMBERED {
-                *number = out.define(limit);
-            }
+            let (limit, number) = (&catalogue[index], number_of(index, out));
+            out.saved_at = self.saved_at.on(limit.follows_wall());
             if limit.algorithm.is_bucket() {
-                out.meter(digest, *number, limit, &record.unpack(limit));
+                out.meter(digest, number, limit, &record.unpack(limit));
             } else {
                 let ledger: Ledger<One> = record.unpack(limit);
-                out.ledger(digest, *number, limit.capacity, &ledger);
+                out.ledger(digest, number, limit.capacity, &ledger);
             }
         }
         for record in shard.full.within(digests) {
+            out.saved_at = self.saved_at.on(record.follows_wall());
             match &record.state {
                 State::Meter(boxed) => {
                     out.meter(record.digest, UNNUMBERED, &boxed.1, &boxed.0);
@@ -116,7 +127,15 @@ impl Copier {
                     }
                 }
                 State::Ledger(ledger) => {
-                    out.ledger(record.digest, UNNUMBERED, record.capacity(), ledger);
+                    // The number keeps its share of a full store. But a numbered fixed window is
+                    // taken to have no booked turn.
+                    let number = match record.limit_index() {
+                        index if index < catalogue.len() && !record.follows_wall() => {
+                            number_of(index, out)
+                        }
+                        _ => UNNUMBERED,
+                    };
+                    out.ledger(record.digest, number, record.capacity(), ledger);
                 }
             }
         }

@@ -137,7 +137,7 @@ impl Leases {
 
     #[inline(always)]
     fn now(&self) -> u64 {
-        self.local.clock().monotonic()
+        self.local.clock().now()
     }
 
     /// Takes in the store's answer to a check that was sent at `asked`.

@@ -1,5 +1,8 @@
 //! The memory store's cap, and floods against it.
 
+mod floods;
+mod wall;
+
 use std::time::Duration;
 
 use spillgate::Algorithm::{self, *};
