@@ -117,8 +117,8 @@ fn describe(restored: &Restored) -> String {
     match restored.saved_at.elapsed() {
         Ok(age) => words += &format!(", saved {} ago", roughly(age)),
         Err(ahead) => tracing::warn!(
-            "the clock is {} behind the time of the last save. Restored keys regain nothing until \
-             it has caught up; if it was wrong before, reset them or delete the state file",
+            "the clock is {} behind the time of the last save. Restored usage goes on as if no time had \
+             passed since",
             roughly(ahead.duration())
         ),
     }
@@ -127,7 +127,9 @@ fn describe(restored: &Restored) -> String {
     }
     if restored.evicted > 0 {
         let left_out = keys(restored.evicted);
-        tracing::warn!("--max-memory has no room for {left_out}: the least used start afresh");
+        tracing::warn!(
+            "--max-memory has no room for {left_out}: those that forgive least start afresh"
+        );
         words += &format!("; {left_out} did not fit");
     }
     words
