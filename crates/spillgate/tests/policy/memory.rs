@@ -70,3 +70,24 @@ fn the_log_tells_of_each_step_of_the_clock_once() {
     assert!(lines[0].contains("stepped back by 3600.0 s"), "{lines:?}");
     assert!(lines[1].contains("stepped forward by 3600.0"), "{lines:?}");
 }
+
+#[cfg(feature = "redis")]
+#[tokio::test]
+async fn beside_a_shared_store_the_log_says_that_only_a_copy_is_lost() {
+    // It never answers, so every key goes into the node's memory.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", silent.local_addr().unwrap());
+    let clock = ManualClock::at(NOON);
+    let options = spillgate::Store::builder().timeout(Duration::from_millis(10));
+    let options = options.max_bytes(512 << 10).clock(&clock);
+    let store = options.connect(&url).await.unwrap();
+    let limiter = store.limiter("site", Limit::fixed_window(Rate::per_day(1)));
+    for key in 0..15_000 {
+        assert!(limiter.check(key).await.unwrap().is_allowed());
+    }
+    clock.set_wall(NOON + seconds(86_400));
+    let log = logged(|| clock.advance(A_WHILE)).concat();
+    assert!(log.contains("evicted. The shared store still has"), "{log}");
+    assert!(log.contains("go by the shared store's clock"), "{log}");
+    assert!(!limiter.check(14_999).await.unwrap().is_allowed());
+}

@@ -58,15 +58,18 @@ impl Wake for Sweeper {
 
 #[cfg(any(feature = "policy", feature = "_shared"))]
 mod log {
-    use std::sync::atomic::Ordering::Relaxed;
+    use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-    use super::{Inner, SECOND};
+    use super::{Clock, Inner, SECOND};
+
+    /// [`Told::wall_ahead`] for all stores on the system's clock, so that only one tells of a step.
+    static SYSTEM_WALL_AHEAD: AtomicI64 = AtomicI64::new(0);
 
     /// What the log knows.
     pub struct Told {
         evictions: u64,
         quiet_until: u64,
-        wall_ahead: i64,
+        wall_ahead: AtomicI64,
     }
 
     impl Told {
@@ -74,7 +77,7 @@ mod log {
             Self {
                 evictions: store.room.evictions(),
                 quiet_until: 0,
-                wall_ahead: store.clock.wall_ahead(),
+                wall_ahead: store.clock.wall_ahead().into(),
             }
         }
 
@@ -97,10 +100,14 @@ mod log {
                 );
             }
 
-            let step = store.clock.wall_ahead() - self.wall_ahead;
+            let told = match store.clock {
+                Clock::System(_) => &SYSTEM_WALL_AHEAD,
+                Clock::Manual(_) => &self.wall_ahead,
+            };
+            let step = store.clock.wall_ahead() - told.load(Relaxed);
             // Less is a routine correction.
             if step.unsigned_abs() >= SECOND / 10 {
-                self.wall_ahead += step;
+                told.fetch_add(step, Relaxed);
                 let way = if step < 0 { "back" } else { "forward" };
                 let effect = match stands_in {
                     false => {
