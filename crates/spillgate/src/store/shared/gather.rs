@@ -362,10 +362,10 @@ impl Gatherer {
 
     fn fail(self: &Arc<Self>, load: impl IntoIterator<Item = Submission>, failure: &Failure) {
         for Submission { job, caller } in load {
-            let tell =
-                |caller: oneshot::Sender<_>| caller.send(Err(NoAnswer::Failed(failure.clone())));
+            let is_told = caller
+                .is_some_and(|caller| caller.send(Err(NoAnswer::Failed(failure.clone()))).is_ok());
             // One that may have run is never sent again.
-            if caller.is_none_or(|caller| tell(caller).is_err())
+            if !is_told
                 && matches!(
                     job.op,
                     Op::Refund(Some(_)) | Op::Backdate(_) | Op::Pause { .. }

@@ -393,7 +393,7 @@ impl World<'_> {
             Purpose::Check { .. } => {
                 node.clock.set(Duration::from_micros(now));
                 let members = &call.job.members;
-                if node.fallback.decide(Op::Check, 0, members, None)[0].is_allowed() {
+                if node.fallback.decide(Op::Check, 0, members, true)[0].is_allowed() {
                     let alone = self.outcome.admitted_alone.entry(call.node).or_default();
                     alone.push((self.now, members[0].item.cost));
                 }
