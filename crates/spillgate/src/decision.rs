@@ -118,6 +118,8 @@ pub struct Receipt {
     pub(crate) level: u128,
     /// What was charged.
     pub(crate) cost: u64,
+    /// The whole turns of a leaky bucket that it skipped, because another limit chose a later time.
+    pub(crate) skipped: u64,
     /// The charge was made on this node alone, while its shared store was away.
     pub(crate) degraded: bool,
     /// It is an estimate for which a token bucket keeps a mark, until a refund names it.
@@ -134,6 +136,7 @@ impl Receipt {
             time,
             level,
             cost,
+            skipped: 0,
             degraded: false,
             is_marked: false,
         }

@@ -64,6 +64,20 @@ fn a_client_that_leaves_gives_its_turn_back() {
 }
 
 #[test]
+fn those_behind_a_client_that_leaves_move_up() {
+    let (proxy, _upstream) = hourly();
+    let mut clients = Vec::new();
+    for count in 1..=3 {
+        clients.push(proxy.begin(&Request::get("/")));
+        await_held(&proxy, count);
+    }
+    for count in [2, 1, 0] {
+        clients.remove(0);
+        await_held(&proxy, count);
+    }
+}
+
+#[test]
 fn a_cancelled_stream_gives_its_turn_back() {
     let (proxy, _upstream) = hourly();
     let proxy = std::sync::Arc::new(proxy);

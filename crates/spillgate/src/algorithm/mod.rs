@@ -219,9 +219,14 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
             (true, _) => decision.delay,
             (false, _) => decision.delay.saturating_sub(behind),
         };
+        let skipped = match limit.is_leaky() && lead > 0 {
+            true => units_in(limit, lead.saturating_sub(state.wait_for(limit, at, 0))),
+            false => 0,
+        };
         let (time, level) = state.charge(limit, at, lead, to_charge);
         decision.receipt = Some(Receipt {
             is_marked: ask.patience.estimates > 0,
+            skipped,
             ..Receipt::new(time, level, ask.cost.min(MAX_USED))
         });
         effect = Effect::Written;
@@ -235,6 +240,12 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
         decision.next_unit_after = state.wait_for(limit, at, one_more) + behind;
     }
     (decision, effect)
+}
+
+/// The whole units that drain from a bucket in `time`.
+fn units_in(limit: &Limit, time: u64) -> u64 {
+    let units = u128::from(time) * u128::from(limit.rate.count) / u128::from(limit.rate.period);
+    units.min(MAX_USED.into()) as u64
 }
 
 /// Decides an all-or-nothing set, given a function that applies one operation to every member.
@@ -286,7 +297,8 @@ fn give_back<M: Machine>(state: &mut M, op: Op, ask: &Ask, at: u64) -> Effect {
     let cost = ask.cost.min(MAX_USED);
     match op {
         Op::Cancel(receipt) => {
-            let has_queue = limit.is_leaky() || state.used(limit, at) >= limit.capacity;
+            // A turn booked on top of a bucket's level relies on all that lies under it.
+            let has_queue = limit.algorithm.is_bucket() || state.used(limit, at) >= limit.capacity;
             state.refund(limit, at, cost, receipt, has_queue);
         }
         Op::Refund(Some(receipt)) => state.refund(limit, at, cost, receipt, limit.is_leaky()),

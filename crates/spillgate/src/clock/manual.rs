@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Timers;
 use crate::algorithm::LATEST;
+use crate::limiter::Queues;
 use crate::rate::micros;
 
 /// A clock that moves only when told to, for tests. Moving it wakes the waiters whose turn has
@@ -24,6 +25,7 @@ use crate::rate::micros;
 pub struct ManualClock {
     now: Arc<AtomicU64>,
     timers: Arc<Timers>,
+    queues: Arc<Queues>,
 }
 
 impl ManualClock {
@@ -36,7 +38,11 @@ impl ManualClock {
     pub fn at(since_epoch: Duration) -> Self {
         let now = Arc::new(AtomicU64::new(micros(since_epoch).min(LATEST)));
         let timers = Timers::manual(now.clone());
-        Self { now, timers }
+        Self {
+            now,
+            timers,
+            queues: Arc::default(),
+        }
     }
 
     /// The time since the Unix epoch, in whole microseconds.
@@ -68,6 +74,10 @@ impl ManualClock {
 
     pub(super) fn timers(&self) -> &Arc<Timers> {
         &self.timers
+    }
+
+    pub(crate) fn queues(&self) -> &Queues {
+        &self.queues
     }
 }
 

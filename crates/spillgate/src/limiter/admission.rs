@@ -4,9 +4,9 @@ use std::pin::Pin;
 
 use smallvec::SmallVec;
 
-use super::async_request::hold;
 use super::blocks::Probed;
 use super::concurrency::Slot;
+use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::rate::SECOND;
 use crate::{AsyncLimiter, Decisions, Error, Request};
@@ -44,6 +44,8 @@ pub(crate) struct Admission {
     pub decisions: Decisions,
     /// Each with the position of its request, whose receipt it has taken.
     pub slots: Vec<(usize, Slot)>,
+    /// How much of the delay is for a pause, so that no earlier turn can shorten it.
+    pub(super) paused_for: u64,
 }
 
 /// The long way to a decision, kept out of the futures of the short one.
@@ -65,45 +67,17 @@ pub(crate) async fn admit(
     if !manner.waits {
         return decide_to_the_end(requests, manner).await;
     }
-    let mut requests = SmallVec::<[_; 2]>::from_iter(requests.iter().map(|it| it.waiting()));
-    let mut waited = 0;
-    loop {
-        let mut admission = decide_to_the_end(&requests, manner).await?;
-        let decisions = &mut admission.decisions;
-        hold(&requests, decisions.each()).await;
-        let delay = decisions.overall().delay;
-        if delay == 0 || !is_any_paused(&requests).await? {
-            let admitted = decisions.0.iter_mut().filter(|it| it.is_allowed());
-            admitted.for_each(|decision| decision.delay += waited);
-            return Ok(admission);
-        }
-        // A pause began while we waited, so we queue again.
-        for (request, decision) in requests.iter().zip(decisions.each()) {
-            if let Some(receipt) = decision.receipt
-                && !request.is_emptied_by_pause(&requests)
-            {
-                request.give_back(receipt.refund(&request.limiter.limit()), receipt);
-            }
-        }
-        requests
-            .iter_mut()
-            .for_each(|it| *it = it.having_waited(delay));
-        waited += delay;
+    let waiting = SmallVec::<[_; 2]>::from_iter(requests.iter().map(|it| it.waiting()));
+    let admission = decide_to_the_end(&waiting, manner).await?;
+    if admission.decisions.overall().delay == 0 {
+        return Ok(admission);
     }
-}
-
-async fn is_any_paused(requests: &[Request<'_, AsyncLimiter>]) -> Result<bool, Error> {
-    for request in requests {
-        if request.is_paused().await? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    Box::pin(until_turn(requests, manner, admission)).await
 }
 
 /// A caller that left while the store was deciding would leave its slots taken until they time
 /// out. So a task of its own decides, and if nobody wants the answer, the slots go with it.
-async fn decide_to_the_end(
+pub(super) async fn decide_to_the_end(
     requests: &[Request<'_, AsyncLimiter>],
     manner: Manner,
 ) -> Result<Admission, Error> {
@@ -146,7 +120,9 @@ async fn decide(
     if manner.op == Op::Check && manner.may_ban && !decisions.is_allowed() {
         Box::pin(probed.ban_offenders(&mut decisions.0)).await?;
     }
+    let probes = decisions.0[requests.len()..].iter();
     Ok(Admission {
+        paused_for: probes.map(|probe| probe.reset_after).max().unwrap_or(0),
         decisions: Decisions(probed.fold(decisions.0)),
         slots,
     })

@@ -2,8 +2,10 @@
 
 use std::slice;
 
+use smallvec::smallvec;
+
 use super::admission::{Detour, Manner, admit};
-use super::wait::until_turn;
+use super::wait::hold;
 use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::store::memory::Item;
@@ -33,15 +35,17 @@ impl<'a> Request<'a, AsyncLimiter> {
         Ok(request.apply(op).await?.remaining)
     }
 
-    /// Books the request's turn and waits for it. Dropping the future gives the booking back where
-    /// that keeps the order.
+    /// Books the request's turn and waits for it. Dropping the future hands the turn to those
+    /// behind it.
     pub async fn wait(self) -> Result<Decision, Error> {
         if self.limiter.blocks.is_some() {
             return self.admit(Manner::WAIT).await;
         }
         let decision = self.waiting().apply_alone(Op::Check).await?;
-        hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
-        Ok(decision)
+        if decision.delay == 0 {
+            return Ok(decision);
+        }
+        Ok(hold(slice::from_ref(&self), smallvec![decision]).await?.0[0])
     }
 
     /// [`check`](Self::check) with no future to build, or `None` if it takes more than that.
@@ -166,13 +170,5 @@ impl<'a> Request<'a, AsyncLimiter> {
         if let Some(shared) = &self.limiter.store.shared {
             shared.forget_rejection(&self.member());
         }
-    }
-}
-
-pub(super) async fn hold(requests: &[Request<'_, AsyncLimiter>], decisions: &[Decision]) {
-    if let Some(first) = requests.first() {
-        let cancel =
-            |index: usize, receipt| requests[index].give_back(Op::Cancel(receipt), receipt);
-        until_turn(first.limiter.clock(), decisions, cancel).await;
     }
 }

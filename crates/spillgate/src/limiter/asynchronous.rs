@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use super::admission::{Manner, admit_all};
-use super::async_request::hold;
 use super::blocks::Blocks;
 use super::in_process::check_batch;
 use super::set::Set;
+use super::wait::hold;
 use crate::algorithm::Op;
 use crate::clock::Clock;
 #[cfg(feature = "_shared")]
@@ -146,6 +146,12 @@ impl AsyncLimiter {
         self.local.set_limit(limit);
     }
 
+    /// Has those who wait on this limiter follow the limit of `successor`, which takes its place.
+    #[cfg(feature = "policy")]
+    pub(crate) fn hand_waiters_to(&self, successor: &Self) {
+        super::queue::change_limit(&self.local, Some(successor), successor.limit());
+    }
+
     /// See [`Limiter::with_limit`].
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
@@ -243,8 +249,10 @@ impl AsyncLimiter {
             return admit_all(requests, Manner::WAIT).await;
         }
         let decisions = Self::decide_as_given(requests, Manner::WAIT).await?;
-        hold(requests, decisions.each()).await;
-        Ok(decisions)
+        if decisions.overall().delay == 0 {
+            return Ok(decisions);
+        }
+        hold(requests, decisions.0).await
     }
 
     /// See [`Limiter::check_batch`].

@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
+use smallvec::smallvec;
 
 use super::admission::Manner;
+use super::queue;
 use super::set::Set;
-use super::wait::until_turn;
+use super::wait::hold;
 use crate::algorithm::Op;
 use crate::clock::{Clock, block_on};
+use crate::decision::DecisionList;
 use crate::store::memory::{Item, Terms};
 use crate::{
     AsyncLimiter, Decision, Decisions, Error, Key, Limit, ManualClock, MemoryStore, Receipt,
@@ -106,8 +109,9 @@ impl Limiter {
     }
 
     /// Changes the limit, for clones too. Usage is kept, unless the algorithm or period changes:
-    /// 80 used of 100, raised to 200, leaves 120.
+    /// 80 used of 100, raised to 200, leaves 120. If the limit is raised, waiting calls move up.
     pub fn set_limit(&self, limit: Limit) {
+        queue::change_limit(self, None, limit);
         self.0.terms.store(self.store().terms(self.name(), limit));
         self.0.has_changed.store(true, Ordering::Release);
         if let Some(limiter) = self.async_twin() {
@@ -156,6 +160,11 @@ impl Limiter {
     /// Unless the limiter is [`pausable`](Self::pausable).
     pub fn pause(&self, key: impl Key, length: Duration) -> Result<(), Error> {
         block_on(AsyncLimiter::from(self.clone()).pause(key, length))
+    }
+
+    /// Whether one is a clone of the other.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// An async limiter whose limit does not change with this one's.
@@ -254,8 +263,10 @@ impl Limiter {
             return Box::pin(decide_as_async(requests, Manner::WAIT)).await;
         }
         let decisions = decide_all(Op::Check, requests, Request::waiting)?;
-        hold(requests, decisions.each()).await;
-        Ok(decisions)
+        if decisions.overall().delay == 0 {
+            return Ok(decisions);
+        }
+        Box::pin(hold_as_async(requests, decisions.0)).await
     }
 
     /// As [`Limiter::wait_all`], blocking the thread.
@@ -335,15 +346,18 @@ impl<'a> Request<'a> {
     /// Books the request's turn and waits for it. Later requests queue behind it, so a large cost
     /// is not starved. It is rejected, at once, if it could never pass or would miss its deadline.
     ///
-    /// Dropping the future gives the booking back, unless that would let a newcomer jump the queue;
-    /// then its turn goes unused.
+    /// Dropping the future hands its turn on: those behind it move up, in order, and the last turn
+    /// is given back.
     pub async fn wait(self) -> Decision {
         if let Some(limiter) = self.limiter.async_twin() {
             return Box::pin(self.of(limiter).wait()).await.expect(INFALLIBLE);
         }
         let decision = self.waiting().apply(Op::Check);
-        hold(slice::from_ref(&self), slice::from_ref(&decision)).await;
-        decision
+        if decision.delay == 0 {
+            return decision;
+        }
+        let held = Box::pin(hold_as_async(slice::from_ref(&self), smallvec![decision]));
+        held.await.expect(INFALLIBLE).0[0]
     }
 
     /// As [`Request::wait`], blocking the thread.
@@ -371,10 +385,24 @@ fn has_blocks(requests: &[Request<'_>]) -> bool {
 }
 
 async fn decide_as_async(requests: &[Request<'_>], manner: Manner) -> Result<Decisions, Error> {
-    let limiters =
-        Vec::from_iter((requests.iter()).map(|it| AsyncLimiter::from(it.limiter.clone())));
-    let requests = Vec::from_iter(requests.iter().zip(&limiters).map(|(it, own)| it.of(own)));
-    AsyncLimiter::decide_all(&requests, manner).await
+    let limiters = async_limiters(requests);
+    AsyncLimiter::decide_all(&as_async(requests, &limiters), manner).await
+}
+
+async fn hold_as_async(requests: &[Request<'_>], booked: DecisionList) -> Result<Decisions, Error> {
+    let limiters = async_limiters(requests);
+    hold(&as_async(requests, &limiters), booked).await
+}
+
+fn async_limiters(requests: &[Request<'_>]) -> Vec<AsyncLimiter> {
+    Vec::from_iter(requests.iter().map(|it| it.limiter.clone().into()))
+}
+
+fn as_async<'a>(
+    requests: &[Request<'_>],
+    limiters: &'a [AsyncLimiter],
+) -> Vec<Request<'a, AsyncLimiter>> {
+    Vec::from_iter(requests.iter().zip(limiters).map(|(it, own)| it.of(own)))
 }
 
 fn decide_all<'a>(
@@ -425,13 +453,6 @@ pub(super) fn check_batch<'a, R>(
         }
     }
     decisions
-}
-
-async fn hold(requests: &[Request<'_>], decisions: &[Decision]) {
-    if let Some(first) = requests.first() {
-        let cancel = |index: usize, receipt| _ = requests[index].apply(Op::Cancel(receipt));
-        until_turn(first.limiter.store().clock(), decisions, cancel).await;
-    }
 }
 
 impl fmt::Debug for Limiter {

@@ -6,6 +6,7 @@ mod asynchronous;
 mod blocks;
 mod concurrency;
 mod in_process;
+mod queue;
 mod request;
 mod reservation;
 mod set;
@@ -16,6 +17,7 @@ pub(crate) use admission::{Admission, Manner, admit};
 pub use asynchronous::AsyncLimiter;
 pub use concurrency::{Concurrency, Slot};
 pub use in_process::Limiter;
+pub(crate) use queue::Queues;
 pub use request::Request;
 pub use reservation::Reservation;
 #[cfg(feature = "policy")]

@@ -57,6 +57,7 @@ impl Gate {
         let old = inner.enforcer.load_full();
         let changes = Changes::between(old.policy(), &policy);
         let new = Enforcer::new(policy, &inner.store, Some(&old));
+        old.hand_waiters_to(&new);
         inner.enforcer.store(new);
         changes
     }

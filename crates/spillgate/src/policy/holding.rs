@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::Enforcer;
+use super::bound::shares_usage;
 use crate::limiter::{Admission, Manner, admit};
 use crate::{AsyncLimiter, Error, Request};
 
@@ -26,6 +27,27 @@ impl Enforcer {
             ..manner
         };
         admit(&impatient.collect::<Vec<_>>(), manner).await
+    }
+
+    /// Has the requests that this policy holds follow the limits of `next`, so that they move up
+    /// where one is raised.
+    pub(super) fn hand_waiters_to(&self, next: &Self) {
+        for (rule, bound) in self.policy.rules.iter().zip(&self.rules) {
+            let Some(&at) = next.policy.position_by_name.get(&rule.name) else {
+                continue;
+            };
+            for (before, after) in rule.tiers_that_become(&next.policy.rules[at]) {
+                let successors = &next.rules[at].tiers[after].limits;
+                for old in &bound.tiers[before].limits {
+                    if let Some(new) = successors
+                        .iter()
+                        .find(|new| shares_usage(&old.limit, &new.limit))
+                    {
+                        old.limiter.hand_waiters_to(&new.limiter);
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -252,6 +252,20 @@ impl Rule {
             .collect();
     }
 
+    /// The position of each tier, with that of the same plan or override in `next`.
+    pub(super) fn tiers_that_become(&self, next: &Self) -> impl Iterator<Item = (usize, usize)> {
+        let plans = (self.plans.iter()).map(|(name, tier)| (tier, next.plans.get(name)));
+        let keys = (self.tier_by_key.iter()).map(|(key, tier)| (tier, next.tier_by_key.get(key)));
+        let pairs = [(&Tier::OWN, Some(&Tier::OWN))]
+            .into_iter()
+            .chain(plans)
+            .chain(keys);
+        pairs.filter_map(|pair| match pair {
+            (Tier::Limited(before), Some(Tier::Limited(after))) => Some((*before, *after)),
+            _ => None,
+        })
+    }
+
     /// An override for the key comes before the client's plan.
     #[inline]
     pub(super) fn tier_for(&self, key: &KeyText<'_>, plan: Option<Tier>) -> Tier {

@@ -7,6 +7,7 @@ mod memory;
 mod model;
 mod state;
 mod threads;
+mod timeouts;
 mod turns;
 
 use spillgate::{Algorithm, Limit};

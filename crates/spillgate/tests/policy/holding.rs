@@ -51,6 +51,75 @@ fn any_algorithm_holds_requests_under_max_delay() {
     }
 }
 
+/// Sends 20 requests a second for 8 s, each of whose clients leaves after 2 s. Gives the number
+/// that got through in each second.
+fn served_to_impatient_clients(site: &Site) -> [usize; 8] {
+    let senders = Vec::from_iter((0..160).map(|n| from(&format!("192.0.2.{n}"))));
+    let (mut pending, mut served) = (Vec::new(), [0; 8]);
+    for (step, sent) in senders.iter().enumerate() {
+        let decide = async {
+            let enforcer = site.gate.current();
+            let verdict = enforcer.decide_request(&sent.view(), Mode::Serve).await;
+            verdict.unwrap().is_allowed()
+        };
+        pending.push((step, Box::pin(decide)));
+        pending.retain_mut(|(sent_at, future)| match poll(future.as_mut()) {
+            Poll::Ready(is_allowed) => {
+                served[step / 20] += usize::from(is_allowed);
+                false
+            }
+            Poll::Pending => step < *sent_at + 40,
+        });
+        site.clock.advance(seconds(1) / 20);
+    }
+    served
+}
+
+#[test]
+fn a_queue_keeps_serving_when_its_clients_time_out() {
+    for algorithm in spillgate::Algorithm::ALL {
+        for extra in [
+            "",
+            "ban = '1h'",
+            "pause = true",
+            "[[rule]]\nname = 'user'\nlimit = '1/h'",
+        ] {
+            let limit = match algorithm {
+                spillgate::Algorithm::LeakyBucket => "limit = '600/min'",
+                _ => "limit = '10/s'\nmax_delay = '1min'",
+            };
+            let fields = format!("key = 'global'\nalgorithm = '{algorithm}'\n{limit}\n{extra}");
+            let served = served_to_impatient_clients(&Site::with_rule(&fields));
+            assert_eq!(served[1..], [10; 7], "{fields}");
+        }
+    }
+}
+
+#[test]
+fn a_reload_that_raises_a_limit_moves_up_those_who_wait() {
+    let at = |limit| {
+        rule(&format!(
+            "algorithm = 'leaky-bucket'\nburst = 9\nlimit = '{limit}'"
+        ))
+    };
+    let (site, sent) = (Site::new(&at("6/min")), request("/"));
+    let mut pending = Vec::from_iter((0..5).map(|n| (n, Box::pin(site.answer(sent.view())))));
+    let newcomer = pending.pop();
+    pending.retain_mut(|(_, future)| poll(future.as_mut()).is_pending());
+    for limit in ["6/min", "12/min", "60/min"] {
+        site.gate.reload(policy(&at(limit)));
+    }
+    pending.extend(newcomer);
+    let mut served = Vec::new();
+    for second in 0..40 {
+        pending.retain_mut(|(n, future)| {
+            (poll(future.as_mut()).map(|_| served.push((*n, second)))).is_pending()
+        });
+        site.clock.advance(seconds(1));
+    }
+    assert_eq!(served, [(1, 1), (2, 2), (3, 3), (4, 4)]);
+}
+
 #[test]
 fn a_queue_works_beside_a_rule_that_holds_nothing() {
     let site = Site::new(&format!(

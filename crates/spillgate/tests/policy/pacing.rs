@@ -106,6 +106,24 @@ fn waits_pauses_and_costs_have_their_bounds() {
 }
 
 #[test]
+fn calls_that_time_out_leave_their_turns_to_the_next() {
+    let clock = ManualClock::new();
+    let store = Store::from(MemoryStore::builder().clock(&clock).build());
+    let server = service_fn(|_| std::future::ready(Ok::<_, Infallible>(Response::new(()))));
+    let client = PacingLayer::from(store.limiter("out", each_second())).layer(server);
+    let (mut calls, mut sent_at) = (Vec::new(), Vec::new());
+    for second in 0..30 {
+        calls
+            .extend([(); 2].map(|()| (second, Box::pin(client.clone().oneshot(Request::new(()))))));
+        calls.retain_mut(|(start, call)| {
+            (poll(call.as_mut()).map(|_| sent_at.push(second))).is_pending() && second < *start + 3
+        });
+        clock.advance(seconds(1));
+    }
+    assert_eq!(sent_at, Vec::from_iter(0..30));
+}
+
+#[test]
 fn retry_after_is_seconds_or_a_date() {
     let now = UNIX_EPOCH + seconds(784_111_777);
     for (text, expected) in [

@@ -112,8 +112,11 @@ macro_rules! behaviour_suite {
                 a_wait_past_its_deadline_fails_at_once_uncharged
                 max_delay_keeps_a_leaky_queue_to_its_burst
                 the_last_waiter_gives_its_turn_back
-                a_waiter_that_leaves_mid_queue_lets_nobody_jump
-                a_waiter_that_shares_its_turn_gives_back_only_what_keeps_the_order
+                those_behind_a_waiter_that_leaves_move_up_in_order
+                a_dear_waiter_moves_up_by_what_the_leaver_cost
+                raising_a_limit_moves_waiters_up_ahead_of_newcomers
+                a_waiter_that_moved_up_is_refunded_for_the_turn_that_it_used
+                a_turn_that_others_share_is_not_lost_when_its_waiter_leaves
                 a_set_waits_for_its_slowest_limit
             }
         }

@@ -117,25 +117,90 @@ pub async fn the_last_waiter_gives_its_turn_back(bed: Bed) {
     }
 }
 
-pub async fn a_waiter_that_leaves_mid_queue_lets_nobody_jump(bed: Bed) {
+pub async fn those_behind_a_waiter_that_leaves_move_up_in_order(bed: Bed) {
     for algorithm in Algorithm::ALL {
         let limiter = bed.limiter(limit(algorithm, "1/s"));
         bed.at(0.0);
         let mut waiters = Vec::new();
-        for time in 0..5 {
-            waiters.push((time.into(), waiter(&limiter, 1).await));
+        for _ in 0..5 {
+            waiters.push(waiter(&limiter, 1).await);
         }
         bed.at(0.5);
         waiters.remove(2);
-        waiters.push((5.0, waiter(&limiter, 1).await));
-        assert_released(&bed, waiters).await;
+        waiters.push(waiter(&limiter, 1).await);
+        assert_released(&bed, [0.0, 1.0, 2.0, 3.0, 4.0].into_iter().zip(waiters)).await;
     }
 }
 
-pub async fn a_waiter_that_shares_its_turn_gives_back_only_what_keeps_the_order(bed: Bed) {
+pub async fn a_dear_waiter_moves_up_by_what_the_leaver_cost(bed: Bed) {
+    for (algorithm, times) in [
+        (TokenBucket, [3.0, 5.0, 6.0]),
+        (LeakyBucket, [4.0, 7.0, 9.0]),
+    ] {
+        let limiter = bed.limiter(limit(algorithm, "4/4s"));
+        bed.at(0.0);
+        assert!(limiter.check_cost("a", 4).await.unwrap().is_allowed());
+        let leaver = waiter(&limiter, 1).await;
+        let (dear, next) = (waiter(&limiter, 3).await, waiter(&limiter, 2).await);
+        drop(leaver);
+        let waiters = [dear, next, waiter(&limiter, 1).await];
+        assert_released(&bed, times.into_iter().zip(waiters)).await;
+    }
+}
+
+pub async fn raising_a_limit_moves_waiters_up_ahead_of_newcomers(bed: Bed) {
+    let table = [
+        (FixedWindow, [5.0, 10.0, 20.0, 30.0]),
+        (SlidingLog, [5.0, 10.0, 20.0, 30.0]),
+        (SlidingCounter, [5.0, 10.0, 20.0, 30.0]),
+        (TokenBucket, [5.0, 7.5, 12.5, 17.5]),
+        (LeakyBucket, [7.5, 12.5, 17.5, 22.5]),
+    ];
+    for (algorithm, times) in table {
+        let limiter = bed.limiter(limit(algorithm, "1/10s"));
+        bed.at(0.0);
+        assert_eq!(admitted(&limiter, "a", 1).await, 1);
+        let mut waiters = Vec::new();
+        for _ in 0..3 {
+            waiters.push(waiter(&limiter, 1).await);
+        }
+        bed.at(5.0);
+        limiter.set_limit(limit(algorithm, "2/10s"));
+        assert_eq!(admitted(&limiter, "a", 1).await, 0, "{algorithm}");
+        waiters.push(waiter(&limiter, 1).await);
+        let mut released = Vec::new();
+        for step in 2..=12 {
+            bed.at(2.5 * f64::from(step));
+            while let Some(first) = waiters.first_mut()
+                && first.settled(&limiter, "a").await.is_some()
+            {
+                waiters.remove(0);
+                released.push(2.5 * f64::from(step));
+            }
+        }
+        assert_eq!(released, times, "{algorithm}");
+    }
+}
+
+pub async fn a_waiter_that_moved_up_is_refunded_for_the_turn_that_it_used(bed: Bed) {
+    for algorithm in [FixedWindow, SlidingLog, SlidingCounter, TokenBucket] {
+        let limiter = bed.limiter(limit(algorithm, "4/10s"));
+        bed.at(0.0);
+        assert!(limiter.check_cost("a", 4).await.unwrap().is_allowed());
+        let (leaver, mut mover) = (waiter(&limiter, 4).await, waiter(&limiter, 4).await);
+        drop(leaver);
+        assert_eq!(mover.settled(&limiter, "a").await, None);
+        bed.at(10.0);
+        let receipt = mover.answer().await.unwrap().receipt().unwrap();
+        let left = limiter.request("a").cost(3).refund(receipt).await.unwrap();
+        assert_eq!(left, 3, "{algorithm}");
+    }
+}
+
+pub async fn a_turn_that_others_share_is_not_lost_when_its_waiter_leaves(bed: Bed) {
     for algorithm in [FixedWindow, SlidingLog, SlidingCounter] {
-        // After a full window the permit is given back; after a part-full one it is not.
-        for (used, turn) in [(4, 10.0), (2, 20.0)] {
+        // After a part-full window the store refuses the turn, or a newcomer could go at once.
+        for used in [4, 2] {
             let limiter = bed
                 .store
                 .limiter(&format!("after {used}"), limit(algorithm, "4/10s"));
@@ -143,7 +208,9 @@ pub async fn a_waiter_that_shares_its_turn_gives_back_only_what_keeps_the_order(
             assert!(limiter.check_cost("a", used).await.unwrap().is_allowed());
             let (first, second) = (waiter(&limiter, 3).await, waiter(&limiter, 1).await);
             drop(first);
-            assert_released(&bed, [(10.0, second), (turn, waiter(&limiter, 1).await)]).await;
+            let mut third = waiter(&limiter, 1).await;
+            assert_eq!(third.settled(&limiter, "a").await, None);
+            assert_released(&bed, [(10.0, second), (10.0, third)]).await;
         }
     }
 }

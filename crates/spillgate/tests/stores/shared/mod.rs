@@ -6,6 +6,7 @@ pub mod leases;
 pub mod long_runs;
 pub mod nodes;
 pub mod outages;
+pub mod queues;
 pub mod timelines;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -55,6 +56,12 @@ macro_rules! shared_suite {
                 a_reset_or_a_new_limit_takes_effect_at_once
                 lease_state_stays_under_the_cap
                 a_leaky_bucket_cannot_be_leased
+            }
+            shared::queues {
+                three_nodes_keep_serving_when_clients_time_out
+                three_nodes_keep_serving_a_set_with_a_ban_and_a_pause
+                the_queue_of_three_nodes_collapses_once_everybody_has_left
+                a_limit_raised_on_three_nodes_lets_nobody_jump
             }
             shared::nodes {
                 nodes_share_usage_and_namespaces_and_secrets_do_not

@@ -104,7 +104,8 @@ local function correct(key, ask)
   elseif op == REFUND_NEWEST then
     machine.refund_newest(key, ask, at)
   else
-    machine.refund(key, ask, at, ask.algorithm == LEAKY_BUCKET or op == CANCEL and before >= ask.capacity)
+    local has_queue = ask.is_meter or before >= ask.capacity
+    machine.refund(key, ask, at, ask.algorithm == LEAKY_BUCKET or op == CANCEL and has_queue)
   end
   local after = machine.used(key, ask, at)
   if after <= 0 then machine.clear(key) end

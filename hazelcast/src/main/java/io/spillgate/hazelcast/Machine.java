@@ -99,10 +99,11 @@ abstract sealed class Machine permits Meter, Ledger {
   final boolean correct(Ask ask) {
     long before = used(ask, at());
     boolean cancels = ask.op() == Ask.Op.CANCEL;
+    boolean hasQueue = this instanceof Meter || before >= ask.capacity();
     switch (ask.op()) {
       case BACKDATE -> backdate(ask, at(), Math.max(Math.min(ask.cost(), MAX_USED - before), 0));
       case REFUND_NEWEST -> refundNewest(ask, at());
-      default -> refund(ask, at(), ask.isLeaky() || cancels && before >= ask.capacity());
+      default -> refund(ask, at(), ask.isLeaky() || cancels && hasQueue);
     }
     changedBy = ask;
     long after = used(ask, at());
