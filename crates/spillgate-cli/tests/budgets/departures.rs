@@ -59,3 +59,27 @@ pub fn a_caller_that_only_closes_its_side_gets_a_ticket(store: &str) {
     );
     assert_eq!(settled, json!({"settled": true, "remaining": 2}));
 }
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn logins_that_time_out_on_a_slow_store_cost_nothing() {
+    let redis = spillgate_test_servers::redis::Server::start();
+    let fleet = Fleet::start(&redis.url(), &rule(LOGIN));
+    // Scripts wait, and everything else is answered.
+    redis.call::<()>("CLIENT PAUSE 600000 WRITE");
+    let mut clients = Vec::from_iter((0..3).map(|_| fleet.api(0).connect()));
+    clients.iter_mut().for_each(|it| it.write(reservation()));
+    eventually("the store to be asked", || {
+        (redis.info("blocked_clients") == "1").then_some(())
+    });
+    drop(clients);
+    redis.call::<()>("CLIENT UNPAUSE");
+    fleet.await_remaining(0, "key=alice", 3);
+    let ticket = reserve(fleet.api(0), json!({"key": "alice"}));
+    call(
+        fleet.api(0),
+        "/v1/settle",
+        json!({"ticket": ticket, "status": 200}),
+    );
+    fleet.await_remaining(0, "key=alice", 3);
+}

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::blocks::Probed;
 use super::concurrency::Slot;
+use super::unclaimed::Unclaimed;
 use super::wait::until_turn;
 use crate::algorithm::Op;
 use crate::rate::SECOND;
@@ -75,21 +76,31 @@ pub(crate) async fn admit(
     Box::pin(until_turn(requests, manner, admission)).await
 }
 
-/// A caller that left while the store was deciding would leave its slots taken until they time
-/// out. So a task of its own decides, and if nobody wants the answer, the slots go with it.
+/// A caller that left while the store was deciding would leave its slots taken, and its estimates
+/// charged with nobody to settle them. So a task of its own decides, and if nobody wants the answer,
+/// all goes back.
 pub(super) async fn decide_to_the_end(
     requests: &[Request<'_, AsyncLimiter>],
     manner: Manner,
 ) -> Result<Admission, Error> {
-    if let Some(first) = requests.iter().find(|request| request.is_for_a_slot())
+    if let Some(first) = requests
+        .iter()
+        .find(|it| it.is_for_a_slot() || it.is_estimate)
         && !first.limiter.store().is_memory()
     {
         let owned = Vec::from_iter(requests.iter().map(|it| (it.limiter.clone(), it.of(&()))));
         let task = first.limiter.store().run_to_the_end(async move {
             let requests = Vec::from_iter(owned.iter().map(|(limiter, it)| it.of(limiter)));
-            decide(&requests, manner).await
+            let admission = decide(&requests, manner).await?;
+            let mut unclaimed = Unclaimed::default();
+            for (request, decision) in requests.iter().zip(admission.decisions.each()) {
+                unclaimed.add_charge(*request, decision, decision.delay == 0);
+            }
+            Ok((admission, unclaimed))
         });
-        return task.await;
+        let (admission, unclaimed) = task.await?;
+        unclaimed.claim();
+        return Ok(admission);
     }
     decide(requests, manner).await
 }

@@ -10,6 +10,7 @@ mod queue;
 mod request;
 mod reservation;
 mod set;
+mod unclaimed;
 mod wait;
 
 #[cfg(feature = "policy")]
@@ -22,3 +23,5 @@ pub use request::Request;
 pub use reservation::Reservation;
 #[cfg(feature = "policy")]
 pub(crate) use set::MAX_REQUESTS;
+#[cfg(feature = "policy")]
+pub(crate) use unclaimed::Unclaimed;

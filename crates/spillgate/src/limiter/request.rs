@@ -24,7 +24,7 @@ pub struct Request<'a, L = Limiter> {
     wait: Wait,
     /// The microseconds of `wait`.
     longest: u64,
-    is_estimate: bool,
+    pub(super) is_estimate: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

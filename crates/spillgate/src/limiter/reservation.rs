@@ -217,6 +217,7 @@ impl Limiter {
 
 impl AsyncLimiter {
     /// See [`Limiter::reserve`]. It asks the store even if the limiter is [leased](Self::leased).
+    /// If the future is dropped, nothing stays charged.
     #[inline]
     pub async fn reserve(
         &self,
@@ -229,7 +230,7 @@ impl AsyncLimiter {
             return Ok(Reservation { request, decision });
         }
         let request = self.request(key).cost(estimate).estimate(true);
-        if self.is_leased() {
+        if !self.store.is_memory() {
             let [reservation] = Box::pin(Self::reserve_all([request])).await?;
             return Ok(reservation);
         }

@@ -296,6 +296,7 @@ impl Enforcer {
         };
         if charges.opens_tab && mode != Mode::Peek && admission.decisions.is_allowed() {
             let mut tab = Tab::new(self);
+            tab.unclaimed = charges.is_for_a_ticket.then(Default::default);
             tab.add(verdict.enforced_rules(), requests, &mut admission);
             verdict.tab = Some(Box::new(tab));
         }

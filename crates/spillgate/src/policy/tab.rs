@@ -15,7 +15,7 @@ use super::{Enforcer, Rule, Verdict};
 use crate::algorithm::Op;
 use crate::http::grpc_web::WebTrailers;
 use crate::http::{RateLimitHeaders, grpc, retry_after};
-use crate::limiter::Admission;
+use crate::limiter::{Admission, Unclaimed};
 use crate::{AsyncLimiter, Decision, Error, Limit, Request, Slot};
 
 /// The open part of an admitted request; see [`Verdict::take_tab`].
@@ -26,6 +26,8 @@ pub struct Tab {
     pub(super) enforcer: Arc<Enforcer>,
     pub(super) lines: Vec<Line>,
     pub(super) estimates: Estimates,
+    /// For a tab that is to become a ticket: its charges go back if it never does.
+    pub(super) unclaimed: Option<Unclaimed>,
     /// The status that `count` goes by, once it is known.
     outcome: Option<StatusCode>,
     web_trailers: Option<Box<WebTrailers>>,
@@ -70,6 +72,7 @@ impl Tab {
             enforcer: enforcer.myself.upgrade().expect("it is borrowed"),
             lines: Vec::new(),
             estimates: Estimates::default(),
+            unclaimed: None,
             outcome: None,
             web_trailers: None,
         }
@@ -100,6 +103,11 @@ impl Tab {
                 slot: None,
                 is_open: !request.limiter.limit().is_concurrency(),
             }));
+        if let Some(unclaimed) = &mut self.unclaimed {
+            for (request, decision) in requests.iter().zip(admission.decisions.each()) {
+                unclaimed.add_charge(*request, decision, true);
+            }
+        }
         for (index, slot) in admission.slots.drain(..) {
             self.lines[first + index].slot = Some(slot);
         }

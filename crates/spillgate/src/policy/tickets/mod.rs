@@ -5,25 +5,23 @@
 //! need share no secret. A marker that is lost leaves its estimate charged.
 
 mod format;
+mod issuer;
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::StatusCode;
 
 use self::format::{Entry, Ticket};
+pub(super) use self::issuer::Issuer;
 use super::calls::unknown;
 use super::enforcer::Charges;
 use super::tab::{Line, Place};
 use super::words::quoted;
 use super::{Call, Enforcer, Mode, Rule, Tab, Verdict};
 use crate::algorithm::Op;
-use crate::limit::Role;
-use crate::{AsyncLimiter, Decision, Error, Limit, Rate, Request, Slot, Store};
-
-const LIFE: Duration = Duration::from_secs(3600);
+use crate::limiter::Unclaimed;
+use crate::{Decision, Error, Limit, Request, Slot};
 
 /// What is known once a reserved call has run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,60 +35,10 @@ pub struct Settlement<'a> {
     pub status: Option<StatusCode>,
 }
 
-/// Keeps the markers, and makes each ticket unlike any other.
-pub(super) struct Issuer {
-    markers: AsyncLimiter,
-    random: RandomState,
-    issued: AtomicU64,
-}
-
-impl Issuer {
-    pub fn new(store: &Store) -> Self {
-        // A unit lasts one life. With so large a burst a marker has used next to nothing of its
-        // limit, so a full memory store drops markers before any client's usage.
-        let marker = Limit {
-            role: Role::Marker,
-            capacity: 800_000,
-            ..Limit::token_bucket(Rate::new(1, LIFE).expect("in range"))
-        };
-        Self {
-            markers: store.limiter("\0ticket", marker),
-            random: RandomState::new(),
-            issued: AtomicU64::new(0),
-        }
-    }
-
-    async fn issue(&self, entries: Vec<Entry>, must_last: Duration) -> Result<String, Error> {
-        let number = self.issued.fetch_add(1, Relaxed);
-        let nonce = [0u8, 1].map(|half| self.random.hash_one((number, half)));
-        let lives = must_last.as_secs().div_ceil(LIFE.as_secs()).max(1);
-        let ticket = Ticket::new(nonce, false, entries);
-        let marker = self.markers.request(&ticket.digest[..]).cost(lives);
-        if !marker.apply(Op::Charge { delay: 0 }).await?.is_degraded() {
-            return Ok(ticket.text());
-        }
-        // The store may have that marker even so, so the ticket must be another.
-        let _ = marker.apply_locally(Op::Reset);
-        let ticket = Ticket::new(nonce, true, ticket.entries);
-        let marker = self.markers.request(&ticket.digest[..]).cost(lives);
-        let _ = marker.apply_locally(Op::Charge { delay: 0 });
-        Ok(ticket.text())
-    }
-
-    /// Whether the ticket was out. It no longer is.
-    async fn redeem(&self, ticket: &Ticket) -> Result<bool, Error> {
-        let marker = self.markers.request(&ticket.digest[..]);
-        match ticket.is_local {
-            true => Ok(marker.apply_locally(Op::Reset).reset_after > 0),
-            false => marker.forget().await,
-        }
-    }
-}
-
 impl Enforcer {
     /// As [`decide`](Self::decide), and gives an admitted caller a ticket to
     /// [`settle`](Self::settle) within an hour. This is the way to call a rule that has `count` or
-    /// `concurrency`.
+    /// `concurrency`. If the future is dropped, nothing stays charged and no slot stays taken.
     ///
     /// Among several calls, the estimate is the one whose rule has `settle`, or else the one that
     /// stands out by its cost, or by its rule's `count`. If that is not clear, settle by rule.
@@ -135,8 +83,15 @@ impl Enforcer {
             is_in_doubt: estimates.is_empty(),
             receipt: (line.slot.as_ref()).map_or(line.decision.receipt, Slot::final_receipt),
         });
-        let ticket = self.issue(entries.collect()).await?;
-        // Only now, so that a caller that has left by then frees its slots.
+        let entries = Vec::from_iter(entries);
+        let work = async move {
+            let mut unclaimed = tab.unclaimed.take().unwrap_or_default();
+            let ticket = tab.enforcer.issue(entries, &mut unclaimed).await?;
+            Ok((ticket, tab, unclaimed))
+        };
+        let (ticket, tab, unclaimed) = self.tickets.store().run_to_the_end(work).await?;
+        // Only now, so that a caller that has left by then gives everything back.
+        unclaimed.claim();
         let slots = tab.lines.into_iter().filter_map(|line| line.slot);
         slots.for_each(Slot::hand_over);
         Ok((verdict, Some(ticket)))
@@ -192,20 +147,39 @@ impl Enforcer {
             tab.settle(is_judged, |_, line| line.reported).await?;
             Ok(Some(tab.enforcer.standing(&tab).await?))
         };
-        self.tickets.markers.store().run_to_the_end(work).await
+        self.tickets.store().run_to_the_end(work).await
     }
 
     /// Keeps a ticket's concurrency slots for another `concurrency_timeout`. Returns the ticket that
-    /// takes its place, or `None` as [`settle`](Self::settle) does.
+    /// takes its place, or `None` as [`settle`](Self::settle) does. If the future is dropped, the
+    /// old ticket stays good.
     ///
     /// # Errors
     ///
     /// If the ticket cannot be read, or the store is away.
     pub async fn renew(&self, ticket: &str) -> Result<Option<String>, Error> {
         let ticket = Ticket::read(ticket)?;
-        if !self.tickets.redeem(&ticket).await? {
+        // A caller that gives up on a silent store may use its ticket again at once.
+        self.tickets.reach(&ticket).await;
+        let this = self.myself.upgrade().expect("it is borrowed");
+        let work = async move { this.replace(&ticket).await };
+        let replaced = self.tickets.store().run_to_the_end(work).await?;
+        Ok(replaced.map(|(ticket, unclaimed)| {
+            unclaimed.claim();
+            ticket
+        }))
+    }
+
+    async fn replace(&self, ticket: &Ticket) -> Result<Option<(String, Unclaimed)>, Error> {
+        if !self.tickets.redeem(ticket).await? {
             return Ok(None);
         }
+        let mut unclaimed = Unclaimed::default();
+        (self.tickets).restore(
+            ticket,
+            self.longest_timeout(&ticket.entries),
+            &mut unclaimed,
+        );
         let renewals = self
             .places_of(&ticket.entries)
             .map(|(entry, place)| async move {
@@ -217,18 +191,24 @@ impl Enforcer {
                 entry
             });
         let renewals = join_all(renewals);
-        self.issue(renewals.await).await.map(Some)
+        let ticket = self.issue(renewals.await, &mut unclaimed).await?;
+        Ok(Some((ticket, unclaimed)))
     }
 
-    async fn issue(&self, entries: Vec<Entry>) -> Result<String, Error> {
+    async fn issue(&self, entries: Vec<Entry>, unclaimed: &mut Unclaimed) -> Result<String, Error> {
+        let must_last = self.longest_timeout(&entries);
+        self.tickets.issue(entries, must_last, unclaimed).await
+    }
+
+    /// Of the ticket's slots, which it must outlast.
+    fn longest_timeout(&self, entries: &[Entry]) -> Duration {
         let limits = self
-            .places_of(&entries)
+            .places_of(entries)
             .map(|(_, place)| self.limit_at(place).limit);
         let timeouts = limits
             .filter(Limit::is_concurrency)
             .map(|it| it.rate().period());
-        let longest = timeouts.max().unwrap_or_default();
-        self.tickets.issue(entries, longest).await
+        timeouts.max().unwrap_or_default()
     }
 
     /// Each entry whose limit is still in the policy: under the same plan, if that is still there.

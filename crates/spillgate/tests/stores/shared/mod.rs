@@ -2,6 +2,8 @@
 
 pub mod away;
 pub mod budgets;
+#[cfg(feature = "policy")]
+pub mod departures;
 pub mod leases;
 pub mod long_runs;
 pub mod nodes;
@@ -28,6 +30,11 @@ macro_rules! shared_suite {
         tests! { [#[cfg(feature = "policy")] $(#[$attribute])*] $url;
             shared::budgets {
                 a_caller_that_leaves_while_settling_is_settled_all_the_same
+            }
+            shared::departures {
+                a_reservation_is_given_back_wherever_its_caller_leaves
+                a_ticket_stays_good_wherever_its_renewer_leaves
+                a_limiters_reservation_is_given_back_if_its_caller_leaves
             }
         }
         tests! { [$(#[$attribute])*] $url;
