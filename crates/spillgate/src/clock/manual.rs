@@ -1,6 +1,6 @@
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::Timers;
@@ -24,6 +24,7 @@ use crate::rate::micros;
 #[derive(Clone)]
 pub struct ManualClock {
     now: Arc<AtomicU64>,
+    wall_ahead: Arc<AtomicI64>,
     timers: Arc<Timers>,
     queues: Arc<Queues>,
 }
@@ -40,6 +41,7 @@ impl ManualClock {
         let timers = Timers::manual(now.clone());
         Self {
             now,
+            wall_ahead: Arc::default(),
             timers,
             queues: Arc::default(),
         }
@@ -65,6 +67,19 @@ impl ManualClock {
         self.now
             .store(micros(since_epoch).min(LATEST), Ordering::SeqCst);
         self.timers.fire_due();
+    }
+
+    /// For our own tests: sets the wall clock, as an administrator would. No time passes, and
+    /// [`now`](Self::now) stays as it is.
+    #[doc(hidden)]
+    pub fn set_wall(&self, since_epoch: Duration) {
+        let ahead = micros(since_epoch).min(LATEST) as i64 - self.micros() as i64;
+        self.wall_ahead.store(ahead, Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    pub(super) fn wall_ahead(&self) -> i64 {
+        self.wall_ahead.load(Ordering::Acquire)
     }
 
     #[inline(always)]

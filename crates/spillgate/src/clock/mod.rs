@@ -6,7 +6,6 @@ mod timers;
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -40,7 +39,7 @@ impl Clock {
     pub fn wall_ahead(&self) -> i64 {
         match self {
             Self::System(clock) => clock.wall_ahead(),
-            Self::Manual(clock) => clock.timers().wall_ahead.load(SeqCst),
+            Self::Manual(clock) => clock.wall_ahead(),
         }
     }
 
@@ -92,16 +91,6 @@ impl Clock {
             Self::System(_) => system::chore_timers(),
             Self::Manual(clock) => clock.timers(),
         }
-    }
-}
-
-impl ManualClock {
-    /// For our own tests: sets the wall clock, as an administrator would. No time passes, and
-    /// [`now`](Self::now) stays as it is.
-    #[doc(hidden)]
-    pub fn set_wall(&self, since_epoch: std::time::Duration) {
-        let wall = crate::rate::micros(since_epoch).min(crate::algorithm::LATEST);
-        (self.timers().wall_ahead).store(wall as i64 - self.micros() as i64, SeqCst);
     }
 }
 

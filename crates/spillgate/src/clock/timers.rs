@@ -1,7 +1,7 @@
 //! Wakers, in order of their deadlines.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::task::Waker;
 use std::thread;
@@ -19,8 +19,6 @@ pub(super) struct Timers {
     soonest: AtomicU64,
     arrivals: AtomicU64,
     soonest_changed: Condvar,
-    /// How far a manual clock's wall time is ahead of the time that these timers go by.
-    pub wall_ahead: AtomicI64,
 }
 
 enum Time {
@@ -37,7 +35,6 @@ impl Timers {
             soonest: AtomicU64::new(u64::MAX),
             arrivals: AtomicU64::new(0),
             soonest_changed: Condvar::new(),
-            wall_ahead: AtomicI64::new(0),
         })
     }
 
