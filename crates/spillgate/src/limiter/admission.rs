@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::blocks::Probed;
 use super::concurrency::Slot;
 use super::unclaimed::Unclaimed;
-use super::wait::until_turn;
+use super::wait::{book, until_turn};
 use crate::algorithm::Op;
 use crate::rate::SECOND;
 use crate::{AsyncLimiter, Decisions, Error, Request};
@@ -69,7 +69,7 @@ pub(crate) async fn admit(
         return decide_to_the_end(requests, manner).await;
     }
     let waiting = SmallVec::<[_; 2]>::from_iter(requests.iter().map(|it| it.waiting()));
-    let admission = decide_to_the_end(&waiting, manner).await?;
+    let admission = book(&waiting, manner).await?;
     if admission.decisions.overall().delay == 0 {
         return Ok(admission);
     }
@@ -105,7 +105,7 @@ pub(super) async fn decide_to_the_end(
     decide(requests, manner).await
 }
 
-async fn decide(
+pub(super) async fn decide(
     requests: &[Request<'_, AsyncLimiter>],
     manner: Manner,
 ) -> Result<Admission, Error> {

@@ -5,7 +5,7 @@ use std::slice;
 use smallvec::smallvec;
 
 use super::admission::{Detour, Manner, admit};
-use super::wait::hold;
+use super::wait::{books_remotely, hold};
 use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::store::memory::Item;
@@ -38,7 +38,7 @@ impl<'a> Request<'a, AsyncLimiter> {
     /// Books the request's turn and waits for it. Dropping the future hands the turn to those
     /// behind it.
     pub async fn wait(self) -> Result<Decision, Error> {
-        if self.limiter.blocks.is_some() {
+        if self.limiter.blocks.is_some() || books_remotely(slice::from_ref(&self)) {
             return self.admit(Manner::WAIT).await;
         }
         let decision = self.waiting().apply_alone(Op::Check).await?;

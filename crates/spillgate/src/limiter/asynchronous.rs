@@ -4,7 +4,7 @@ use super::admission::{Manner, admit_all};
 use super::blocks::Blocks;
 use super::in_process::check_batch;
 use super::set::Set;
-use super::wait::hold;
+use super::wait::{books_remotely, hold};
 use crate::algorithm::Op;
 use crate::clock::Clock;
 #[cfg(feature = "_shared")]
@@ -245,7 +245,7 @@ impl AsyncLimiter {
 
     /// See [`Limiter::wait_all`].
     pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        if has_blocks(requests) {
+        if has_blocks(requests) || books_remotely(requests) {
             return admit_all(requests, Manner::WAIT).await;
         }
         let decisions = Self::decide_as_given(requests, Manner::WAIT).await?;

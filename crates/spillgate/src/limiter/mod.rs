@@ -5,6 +5,8 @@ mod async_request;
 mod asynchronous;
 mod blocks;
 mod concurrency;
+#[cfg(feature = "_shared")]
+mod in_flight;
 mod in_process;
 mod queue;
 mod request;

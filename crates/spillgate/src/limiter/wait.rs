@@ -7,6 +7,27 @@ use super::queue::{self, Booking};
 use crate::decision::DecisionList;
 use crate::{AsyncLimiter, Decisions, Error, Request};
 
+/// Books a turn for a caller that will wait for it.
+pub(super) async fn book(
+    requests: &[Request<'_, AsyncLimiter>],
+    manner: Manner,
+) -> Result<Admission, Error> {
+    #[cfg(feature = "_shared")]
+    if books_remotely(requests) {
+        return super::in_flight::book(requests, manner).await;
+    }
+    decide_to_the_end(requests, manner).await
+}
+
+/// Whether every booking of these takes a trip to a store, during which the caller may leave.
+#[inline]
+pub(super) fn books_remotely(requests: &[Request<'_, AsyncLimiter>]) -> bool {
+    requests
+        .first()
+        .is_some_and(|first| !first.limiter.store.is_memory())
+        && !requests.iter().all(|it| it.limiter.is_leased())
+}
+
 /// Waits out the delay, if any, of requests that have been decided in this `manner`.
 pub(super) async fn until_turn(
     requests: &[Request<'_, AsyncLimiter>],
@@ -30,7 +51,7 @@ pub(super) async fn until_turn(
         }
         admission.slots.clear();
         let again = requests.iter().map(|it| it.waiting().having_waited(waited));
-        admission = decide_to_the_end(&SmallVec::<[_; 2]>::from_iter(again), manner).await?;
+        admission = book(&SmallVec::<[_; 2]>::from_iter(again), manner).await?;
     }
     if admission.decisions.is_allowed() {
         (admission.decisions.0.iter_mut()).for_each(|decision| decision.delay = waited);
@@ -57,7 +78,7 @@ pub(super) fn hold<'a>(
 }
 
 /// Returns how long it took, and whether it ended with a turn, to which the receipts then belong.
-async fn queue_up(
+pub(super) async fn queue_up(
     requests: &[Request<'_, AsyncLimiter>],
     admission: &mut Admission,
 ) -> (u64, bool) {

@@ -68,6 +68,7 @@ macro_rules! shared_suite {
                 three_nodes_keep_serving_when_clients_time_out
                 three_nodes_keep_serving_a_set_with_a_ban_and_a_pause
                 the_queue_of_three_nodes_collapses_once_everybody_has_left
+                callers_that_leave_while_booking_leave_their_turns_to_the_next
                 a_limit_raised_on_three_nodes_lets_nobody_jump
             }
             shared::nodes {

@@ -162,6 +162,24 @@ pub async fn the_queue_of_three_nodes_collapses_once_everybody_has_left(url: &st
     }
 }
 
+pub async fn callers_that_leave_while_booking_leave_their_turns_to_the_next(url: &str) {
+    let fleet = Fleet::new(url, limit(LeakyBucket, "1/s")).await;
+    let limiter = &fleet.site[0];
+    assert!(poll_once(limiter.wait("a")).await.is_none());
+    fleet.run(&mut Vec::new()).await;
+    assert!(limiter.check("a").await.unwrap().is_allowed());
+    let mut clients = Vec::from_iter((0..4).map(|n| fleet.client(n, vec![limiter.request("a")])));
+    for client in &mut clients {
+        assert!(poll_once(&mut client.wait).await.is_none());
+    }
+    // The store has booked all four by the time it answers this, but they have not heard.
+    let _ = limiter.peek("a").await.unwrap();
+    clients.drain(..3);
+    fleet.run(&mut clients).await;
+    fleet.clock.advance(secs(1.0));
+    assert_eq!(fleet.run(&mut clients).await, [(secs(1.0), 3)]);
+}
+
 pub async fn a_limit_raised_on_three_nodes_lets_nobody_jump(url: &str) {
     for algorithm in Algorithm::ALL {
         let fleet = Fleet::new(url, limit(algorithm, "1/s")).await;
