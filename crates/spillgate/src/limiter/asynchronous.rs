@@ -65,12 +65,9 @@ impl AsyncLimiter {
     }
 
     #[inline]
+    #[cfg(feature = "_shared")]
     pub(super) fn is_leased(&self) -> bool {
-        #[cfg(feature = "_shared")]
-        if self.leases.is_some() {
-            return true;
-        }
-        false
+        self.leases.is_some()
     }
 
     /// The synchronous limiter that does just what this one does, if there is one. Its calls keep
