@@ -65,9 +65,12 @@ impl AsyncLimiter {
     }
 
     #[inline]
-    #[cfg(feature = "_shared")]
     pub(super) fn is_leased(&self) -> bool {
-        self.leases.is_some()
+        #[cfg(feature = "_shared")]
+        if self.leases.is_some() {
+            return true;
+        }
+        false
     }
 
     /// The synchronous limiter that does just what this one does, if there is one. Its calls keep
