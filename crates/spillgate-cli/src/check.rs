@@ -67,7 +67,7 @@ pub fn run(check: Check) -> anyhow::Result<()> {
             (*request.method_mut(), *request.uri_mut()) = (method, uri);
             *request.headers_mut() = HeaderMap::from_iter(check.request.header);
             let request = HttpRequest::from_http(&request, Some(check.request.peer));
-            loaded.policy.explain(&request).to_string()
+            spillgate::policy::explain(&loaded.policy, &request)
         }
         None => {
             let all = format!("{}\n{envoy}", loaded.policy);

@@ -86,6 +86,27 @@ impl Decision {
         }
     }
 
+    /// Takes in the answer of a probe for a ban or a pause.
+    pub(crate) fn block(&mut self, by: &Self) {
+        if by.reset_after == 0 {
+            return;
+        }
+        let own_wait = if self.remaining == 0 {
+            self.next_unit_after
+        } else {
+            0
+        };
+        self.remaining = 0;
+        self.next_unit_after = own_wait.max(by.reset_after);
+        self.reset_after = self.reset_after.max(by.reset_after);
+        self.retry_after = self.retry_after.max(by.retry_after);
+        self.delay = if self.is_allowed() {
+            self.delay.max(by.delay)
+        } else {
+            0
+        };
+    }
+
     /// The decision on a request that needs both `self` and `other`.
     #[inline]
     pub(crate) fn and(&self, other: &Self) -> Self {

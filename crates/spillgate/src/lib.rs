@@ -48,6 +48,8 @@ mod error;
 #[cfg(feature = "policy")]
 pub mod http;
 mod key;
+#[cfg(feature = "tower")]
+mod layers;
 mod limit;
 mod limiter;
 #[cfg(feature = "redis")]
@@ -57,6 +59,8 @@ pub mod pem;
 pub mod policy;
 mod rate;
 mod store;
+#[cfg(feature = "policy")]
+mod web;
 
 pub use clock::ManualClock;
 pub use decision::{Decision, Decisions, Receipt};

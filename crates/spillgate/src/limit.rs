@@ -317,6 +317,41 @@ impl Limit {
         }
     }
 
+    pub(crate) const SLOT_TIMEOUT: Duration = Duration::from_secs(30);
+
+    pub(crate) fn concurrency(slots: u64, timeout: Duration) -> Result<Self, Error> {
+        if !(Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&timeout) {
+            return Err(Error::invalid("a slot's timeout is from 100 ms to 1 day"));
+        }
+        Ok(Self {
+            role: Role::Concurrency,
+            ..Self::sliding_counter(Rate::new(slots, timeout)?)
+        })
+    }
+
+    /// Whether it counts requests in flight, as a rule's `concurrency` does. The period of its
+    /// rate is then the time after which a dead node's slots come back.
+    pub fn is_concurrency(&self) -> bool {
+        self.role == Role::Concurrency
+    }
+
+    /// Of the limits that share a pause, the least slow sets the pace after it. The others are
+    /// budgets, which a pause must not use up.
+    pub(crate) fn slowness(&self) -> impl Ord + use<> {
+        (self.is_concurrency(), self.rate.period)
+    }
+
+    #[inline]
+    pub(crate) fn ensure_settleable(&self) -> Result<(), Error> {
+        if self.is_leaky() {
+            return Err(Error::invalid(
+                "a leaky bucket's turn cannot be settled afterwards, since others have queued \
+                 behind it. Use token-bucket, which admits the same requests",
+            ));
+        }
+        Ok(())
+    }
+
     pub(crate) fn ensure_leasable(&self) -> Result<(), Error> {
         if self.is_leaky() {
             return Err(Error::invalid(

@@ -1,36 +1,55 @@
-//! Settled claims as the protocol has them.
+//! A verdict as the protocol has them.
 
 use std::cmp::Reverse;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use spillgate::policy::Claim;
+use spillgate::policy::{self, Verdict};
 use spillgate::{Decision, Limit};
 
+use super::config::Rule;
 use super::messages::{Code, CurrentLimit, Header, Response, Status, Unit};
 
 /// Of the headers for the limit, what remains and the time until it resets.
 pub type HeaderNames = [String; 3];
 
-pub fn unmatched() -> Status {
-    Status {
-        code: Code::Ok.into(),
-        ..Status::default()
-    }
+/// Whether a rule is one of the files, or a descriptor's own limit. No policy's has a slash.
+pub fn is_from_files(rule: &policy::Rule) -> bool {
+    rule.name().starts_with("envoy/")
 }
 
-pub fn unlimited() -> Status {
-    Status {
-        limit_remaining: u32::MAX,
-        ..unmatched()
-    }
-}
-
-pub fn limited(claim: &Claim<'_>, name: &str) -> Status {
-    let (limit, decision) = (claim.limiter().limit(), claim.decision());
+/// The status of the descriptor at `position`, which met `in_files`. It tells of a limit that is
+/// over, or else of the one with the least left. The policy's shadow rules are never told of.
+pub fn status(verdict: &Verdict<'_>, position: usize, in_files: Option<&Rule>) -> Status {
+    let limits = verdict
+        .by_descriptor()
+        .filter(|(at, rule, ..)| *at == position && (!rule.is_shadow() || is_from_files(rule)));
+    let is_over = |rule: &policy::Rule, it: &Decision| !it.is_allowed() && !rule.is_shadow();
+    let tightest = limits.max_by_key(|(_, rule, _, decision, is_quota)| {
+        let is_over = is_over(rule, decision);
+        let wait = decision.retry_after().unwrap_or(Duration::MAX);
+        (
+            is_over && !is_quota,
+            is_over,
+            !rule.is_shadow(),
+            wait,
+            Reverse(decision.remaining()),
+        )
+    });
+    let Some((_, rule, limit, decision, _)) = tightest else {
+        return Status {
+            code: Code::Ok.into(),
+            limit_remaining: in_files.map_or(0, |_unlimited| u32::MAX),
+            ..Status::default()
+        };
+    };
+    let name = match is_from_files(rule) {
+        true => in_files.map_or("", |rule| &rule.name),
+        false => rule.name(),
+    };
     let narrowed = |count: u64| count.try_into().unwrap_or(u32::MAX);
-    let reset = until_reset(limit, decision, claim.is_over());
+    let reset = until_reset(limit, decision, is_over(rule, &decision));
     Status {
-        code: code(!claim.is_over()),
+        code: code(!is_over(rule, &decision)),
         current_limit: Some(CurrentLimit {
             requests_per_unit: narrowed(limit.rate().count()),
             unit: Unit::of(&limit).into(),

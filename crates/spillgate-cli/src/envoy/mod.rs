@@ -6,7 +6,6 @@
 mod alarm;
 mod answer;
 mod config;
-mod counters;
 mod grpc;
 mod json;
 mod messages;

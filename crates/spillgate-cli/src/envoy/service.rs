@@ -1,24 +1,22 @@
-//! `ShouldRateLimit`, whichever way it arrives: descriptors become claims, and the library settles
-//! those.
+//! `ShouldRateLimit`, whichever way it arrives: each descriptor is looked up in the files, and the
+//! library decides.
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use smallvec::SmallVec;
-use spillgate::policy::{
-    Claim, Claims, Counts, DescriptorEntry, Enforcer, Gate, Hits, Outcome, RejectionWatcher,
-};
-use spillgate::{AsyncLimiter, Limit, Parts, Rate, Store};
+use spillgate::policy::{self, ActiveRule, Counts, DescriptorEntry, EnvoyCall, Gate, Hits};
+use spillgate::{Limit, Rate, Store};
 
 use super::alarm::Alarm;
 use super::answer::{self, HeaderNames};
 use super::config::{Config, CounterKey, Rule};
-use super::counters::{Counters, Named};
-use super::messages::{Descriptor, Entry, Override, Request, Response};
+use super::messages::{Entry, Override, Request, Response};
 use super::settings::EnvoySettings;
 use crate::listener::Shutdown;
-use crate::monitor::{MostRejected, Stopwatch, Way};
+use crate::monitor::{Stopwatch, Way};
 use crate::problem::Problem;
 
 /// The largest call, in either encoding.
@@ -33,29 +31,32 @@ pub struct Service {
     admits_all: bool,
     headers: Option<HeaderNames>,
     unknown_domain: Alarm,
-    most_rejected: MostRejected,
 }
 
-/// A [`Config`] bound to the store.
+/// Counts the limits that descriptors bring with them. No rule of a policy can have such a name.
+const OVERRIDE: &str = "envoy/override";
+
+/// A [`Config`] in force on the store.
 struct Limits {
     config: Config,
-    /// One for each rule that is not unlimited.
-    limiters: Vec<Option<AsyncLimiter>>,
-    counters: Counters,
+    /// As in `Config::rules`.
+    rules: Vec<Arc<ActiveRule>>,
+    /// What is counted under each name. Rules that differ only in a value, which may be a client's
+    /// key, have the same.
+    by_name: BTreeMap<String, ActiveRule>,
 }
 
 /// What a descriptor meets in the files.
 enum Found<'a> {
     Nothing,
-    Unlimited(&'a Rule, &'a Named),
-    Limited(&'a Rule, &'a Named, &'a AsyncLimiter, CounterKey<'a>),
-    Override(&'a Named, AsyncLimiter),
+    Rule(&'a Rule, &'a Arc<ActiveRule>, CounterKey<'a>),
+    Override(Arc<ActiveRule>, CounterKey<'a>),
 }
 
 impl<'a> Found<'a> {
     fn rule(&self) -> Option<&'a Rule> {
         match self {
-            Self::Unlimited(rule, _) | Self::Limited(rule, ..) => Some(rule),
+            Self::Rule(rule, ..) => Some(rule),
             Self::Nothing | Self::Override(..) => None,
         }
     }
@@ -71,10 +72,9 @@ impl DescriptorEntry for Entry {
     }
 }
 
-/// As upstream, usage belongs to the domain, the entries and the period, and not to a place in a
-/// file. No rule of a policy can have this name.
-fn limiter(store: &Store, domain: &str, limit: Limit) -> AsyncLimiter {
-    store.limiter(&format!("envoy/{domain}"), limit)
+/// As upstream, usage belongs to the domain, the entries and the period, and not to a place in a file.
+fn limited(rule: &ActiveRule, store: &Store, domain: &str, limit: Limit) -> Arc<ActiveRule> {
+    Arc::new(rule.with_limit(store, &format!("envoy/{domain}"), limit))
 }
 
 impl Limits {
@@ -82,25 +82,33 @@ impl Limits {
         for warning in &config.warnings {
             tracing::warn!("{warning}");
         }
-        let bind = |rule: &Rule| Some(limiter(store, &rule.domain, rule.limit?));
-        let limiters = config.rules.iter().map(bind).collect();
-        let counters = Counters::new(&config.rules, before.map(|it| &it.counters));
+        let counting = |name: &String| {
+            ActiveRule::standalone(name, false, before.and_then(|it| it.by_name.get(name)))
+        };
+        let mut by_name = BTreeMap::from([(OVERRIDE.into(), counting(&OVERRIDE.into()))]);
+        let mut alike = HashMap::new();
+        let rules = config.rules.iter().map(|rule| {
+            let known = alike.entry((rule.label(), rule.is_shadow, rule.limit));
+            Arc::clone(known.or_insert_with_key(|(name, ..)| {
+                let counts = by_name.entry(name.clone()).or_insert_with_key(counting);
+                let unlimited = ActiveRule::standalone(name, rule.is_shadow, Some(counts));
+                match rule.limit {
+                    Some(limit) => limited(&unlimited, store, &rule.domain, limit),
+                    None => Arc::new(unlimited),
+                }
+            }))
+        });
+        let rules = rules.collect();
         Arc::new(Self {
             config,
-            limiters,
-            counters,
+            rules,
+            by_name,
         })
     }
 }
 
 impl Service {
-    pub fn new(
-        config: Config,
-        settings: &EnvoySettings,
-        gate: &Gate,
-        most_rejected: MostRejected,
-        shutdown: Shutdown,
-    ) -> Self {
+    pub fn new(config: Config, settings: &EnvoySettings, gate: &Gate, shutdown: Shutdown) -> Self {
         Self {
             limits: Limits::new(config, gate.store(), None).into(),
             gate: gate.clone(),
@@ -108,7 +116,6 @@ impl Service {
             admits_all: settings.is_shadow(),
             headers: settings.header_names(),
             unknown_domain: Alarm::default(),
-            most_rejected,
         }
     }
 
@@ -121,7 +128,10 @@ impl Service {
 
     /// What the limits of the files have seen, by name.
     pub fn counts(&self) -> Vec<(String, Counts)> {
-        self.limits.load_full().counters.counts()
+        let limits = self.limits.load_full();
+        let each = (limits.by_name.iter()).map(|(name, rule)| (name.clone(), rule.counts()));
+        each.filter(|(name, counts)| name != OVERRIDE || *counts != Counts::default())
+            .collect()
     }
 
     pub(super) fn shutdown(&self) -> &Shutdown {
@@ -141,75 +151,44 @@ impl Service {
     pub(super) async fn decide(&self, request: &Request, way: Way) -> Result<Response, Problem> {
         let stopwatch = Stopwatch::start();
         validate(request)?;
-        let (limits, enforcer) = (self.limits.load(), self.gate.current());
+        let (limits, active) = (self.limits.load(), self.gate.current());
         let found = self.find(
             &limits,
-            enforcer.policy().has_domain(&request.domain),
+            active.policy().has_domain(&request.domain),
             request,
         )?;
-
-        let mut claims = Claims::default();
-        for (position, (descriptor, found)) in request.descriptors.iter().zip(&found).enumerate() {
-            let (entries, hits) = (&descriptor.entries, hits(request, descriptor));
-            match found {
-                Found::Limited(rule, _, limiter, key) => {
-                    let claim = Claim::new(position, limiter, Parts(key), hits);
-                    claims.push(claim.shadow(rule.is_shadow).quota(rule.is_quota));
-                }
-                Found::Override(_, limiter) => {
-                    let parts = entries.iter().flat_map(|it| [it.key(), it.value()]);
-                    let key = CounterKey::from_iter(parts);
-                    claims.push(Claim::new(position, limiter, Parts(&key), hits));
-                }
-                Found::Unlimited(_, named) => named.counter.add(Outcome::Exempt, false),
-                Found::Nothing => {}
+        let descriptors = request.descriptors.iter().zip(&found);
+        let descriptors = SmallVec::<[_; 2]>::from_iter(descriptors.map(|(descriptor, found)| {
+            policy::Descriptor {
+                entries: &descriptor.entries[..],
+                hits: Hits {
+                    of_call: request.hits_addend,
+                    own: descriptor.hits_addend,
+                    are_negative: descriptor.is_negative_hits,
+                },
+                outside: match found {
+                    Found::Nothing => None,
+                    Found::Rule(_, rule, key) => Some((*rule, &key[..])),
+                    Found::Override(rule, key) => Some((rule, &key[..])),
+                },
+                is_quota: found.rule().is_some_and(|rule| rule.is_quota),
             }
-            enforcer.claim(&request.domain, position, entries, hits, &mut claims);
-        }
-        let is_admitted = claims.decide().await? || self.admits_all;
+        }));
+        let call = EnvoyCall {
+            domain: &request.domain,
+            descriptors: &descriptors,
+            only_reports: self.admits_all,
+        };
+        let verdict = active.decide_descriptors(&call).await?;
         stopwatch.stop(way);
-        self.count(request, &found, &claims, &enforcer);
-
-        let statuses = found.iter().enumerate().map(|(position, found)| {
-            match (claims.tightest(position), found) {
-                (Some(claim), _) => {
-                    let own = claim.rule().map(|rule| rule.name());
-                    let name = own.or(found.rule().map(|rule| &*rule.name));
-                    answer::limited(claim, name.unwrap_or_default())
-                }
-                (None, Found::Unlimited(..)) => answer::unlimited(),
-                (None, _) => answer::unmatched(),
-            }
-        });
+        let statuses = found.iter().enumerate();
+        let statuses = statuses.map(|(at, found)| answer::status(&verdict, at, found.rule()));
+        let is_admitted = verdict.is_allowed() || self.admits_all;
         Ok(answer::response(
             is_admitted,
             statuses.collect(),
             self.headers.as_ref(),
         ))
-    }
-
-    fn count(&self, call: &Request, found: &[Found<'_>], claims: &Claims<'_>, policy: &Enforcer) {
-        for (claim, outcome, is_degraded) in claims.outcomes(self.admits_all) {
-            let entries = &call.descriptors[claim.descriptor()].entries;
-            let (named, key) = match (claim.rule(), &found[claim.descriptor()]) {
-                (None, Found::Limited(_, named, _, key)) => (named, Some(key)),
-                (None, Found::Override(named, _)) => (named, None),
-                _ => {
-                    policy.count_claim(claim, entries, outcome, is_degraded);
-                    continue;
-                }
-            };
-            named.counter.add(outcome, is_degraded);
-            if matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected)
-                && self.most_rejected.wants_key()
-            {
-                let values: CounterKey<'_> = match key {
-                    Some(key) => key.iter().copied().skip(1).step_by(2).collect(),
-                    None => entries.iter().map(Entry::value).collect(),
-                };
-                self.most_rejected.record(&named.name, &values, true);
-            }
-        }
     }
 
     fn find<'a>(
@@ -231,17 +210,18 @@ impl Service {
         for descriptor in &request.descriptors {
             all.push(match descriptor.limit {
                 Some(given) if is_known => {
-                    let limiter = limiter(self.gate.store(), domain, overriding(given)?);
-                    Found::Override(&limits.counters.overrides, limiter)
+                    let (counts, store) = (&limits.by_name[OVERRIDE], self.gate.store());
+                    let key = descriptor
+                        .entries
+                        .iter()
+                        .flat_map(|it| [it.key(), it.value()]);
+                    Found::Override(
+                        limited(counts, store, domain, overriding(given)?),
+                        key.collect(),
+                    )
                 }
                 _ => match level.and_then(|level| level.find(&descriptor.entries)) {
-                    Some((index, key)) => {
-                        let (rule, named) = (&config.rules[index], limits.counters.of_rule(index));
-                        match &limits.limiters[index] {
-                            Some(limiter) => Found::Limited(rule, named, limiter, key),
-                            None => Found::Unlimited(rule, named),
-                        }
-                    }
+                    Some((at, key)) => Found::Rule(&config.rules[at], &limits.rules[at], key),
                     None => Found::Nothing,
                 },
             });
@@ -262,19 +242,6 @@ fn validate(request: &Request) -> Result<(), Problem> {
     }
 }
 
-/// The protocol does not mark the calls in which Envoy reports usage after a response. So any
-/// amount that could be such usage is charged whatever the answer, as envoyproxy/ratelimit does.
-fn hits(request: &Request, descriptor: &Descriptor) -> Hits {
-    let general = request.hits_addend.max(1).into();
-    match descriptor.hits_addend {
-        own if descriptor.is_negative_hits => Hits::Returned(own.unwrap_or(general)),
-        None if general == 1 => Hits::Asked(1),
-        None => Hits::SpentByCall(general),
-        Some(0) => Hits::Probe,
-        Some(own) => Hits::Spent(own),
-    }
-}
-
 fn overriding(given: Override) -> Result<Limit, Problem> {
     let period = (given.unit().period())
         .ok_or_else(|| Problem::invalid("a descriptor's `limit` has no known unit"))?;
@@ -286,7 +253,8 @@ fn drop_replaced(all: &mut [Found<'_>]) {
     let rules = all.iter().filter_map(Found::rule);
     let replaced: HashSet<_> = rules.flat_map(|rule| &rule.replaces).collect();
     for found in all {
-        if matches!(found, Found::Limited(rule, ..) if replaced.contains(&rule.name)) {
+        if (found.rule()).is_some_and(|rule| rule.limit.is_some() && replaced.contains(&rule.name))
+        {
             *found = Found::Nothing;
         }
     }

@@ -82,7 +82,7 @@ impl MostRejected {
     }
 
     /// Counts a rejection of which [`wants_key`](Self::wants_key) said yes.
-    pub fn record(&self, rule: &str, parts: &[&[u8]], is_secret: bool) {
+    fn record(&self, rule: &str, parts: &[&[u8]], is_secret: bool) {
         let digest = self.0.digests.hash_one((rule, parts));
         let mut tally = self.tally();
         let stride = self.0.skip.load(Relaxed) + 1;
@@ -171,8 +171,14 @@ impl RejectionWatcher for MostRejected {
 
     fn rejected(&self, rule: &Rule, key: &KeyText<'_>) {
         let parts = SmallVec::<[_; 2]>::from_iter(key.parts());
-        let parts = SmallVec::<[_; 2]>::from_iter(parts.iter().map(|part| &**part));
-        self.record(rule.name(), &parts, has_secret_key(rule));
+        // In Envoy's files a key is names and values in turn, and any value may be a secret.
+        let is_envoys = rule.name().starts_with("envoy/");
+        let shown = parts
+            .iter()
+            .skip(is_envoys.into())
+            .step_by(1 + usize::from(is_envoys));
+        let parts = SmallVec::<[_; 2]>::from_iter(shown.map(|part| &**part));
+        self.record(rule.name(), &parts, is_envoys || has_secret_key(rule));
     }
 }
 

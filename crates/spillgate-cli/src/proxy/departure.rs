@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
-use spillgate::http::TabBody;
-use spillgate::policy::Tab;
+use spillgate::policy::Pending;
+use spillgate::policy::PendingBody;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
@@ -45,28 +45,28 @@ impl<F: Future> Drop for Unstoppable<F> {
     }
 }
 
-/// A response's body, which is read to its end if it is dropped while its tab is open.
+/// A response's body, which is read to its end if it is dropped while its pending is open.
 pub struct Followed {
     /// `None` only once it has been dropped.
-    body: Option<TabBody<Download>>,
+    body: Option<PendingBody<Download>>,
     /// For how long it is then read, in all. A response may be endless.
     patience: Option<Duration>,
 }
 
 impl Followed {
     #[inline]
-    pub fn new(body: Download, tab: Option<Tab>) -> Self {
+    pub fn new(body: Download, pending: Option<Pending>) -> Self {
         Self {
-            patience: tab.as_ref().and_then(|tab| {
+            patience: pending.as_ref().and_then(|pending| {
                 let port = body.port();
-                if tab.awaits_cost() {
+                if pending.awaits_cost() {
                     Some(port.stream_timeout)
                 } else {
                     // Leaving is how a client ends a stream, and it may then open the next at once.
                     (!body.is_stream()).then_some(port.upstream_timeout)
                 }
             }),
-            body: Some(TabBody::new(body, tab)),
+            body: Some(PendingBody::new(body, pending)),
         }
     }
 }

@@ -11,7 +11,7 @@ use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 use spillgate::http::{RateLimitHeaders, Rejection};
-use spillgate::policy::{HttpRequest, Mode, Tab};
+use spillgate::policy::{HttpRequest, Mode, Pending};
 
 use super::connection::{Client, InProgress};
 use super::departure::{Followed, Unstoppable};
@@ -67,7 +67,7 @@ fn ours(
     response.map(|text| Download::new(Content::Ours(text), in_progress))
 }
 
-/// Sends an admitted request to the upstream, and shows its tab the response.
+/// Sends an admitted request to the upstream, and shows its pending the response.
 async fn pass_on(
     mut head: Parts,
     body: Source,
@@ -112,34 +112,34 @@ async fn pass_on(
         }
     };
     let (mut head, body) = response.into_parts();
-    let mut tab = match (admitted, failed) {
+    let mut pending = match (admitted, failed) {
         (Admitted::Closed(limits), _) => {
             limits.apply(&mut head.headers);
             None
         }
-        (Admitted::Open(tab), Some(may_have_arrived)) => {
-            Box::pin(tab.unanswered(may_have_arrived, &mut head.headers)).await;
+        (Admitted::Open(pending), Some(may_have_arrived)) => {
+            Box::pin(pending.unanswered(may_have_arrived, &mut head.headers)).await;
             None
         }
-        (Admitted::Open(tab), None) => {
+        (Admitted::Open(pending), None) => {
             let goes_on = tunnel.is_some() || !body.is_end_stream();
-            Box::pin(tab.answered(head.status, &mut head.headers, goes_on)).await
+            Box::pin(pending.answered(head.status, &mut head.headers, goes_on)).await
         }
     };
     if let Some((copying, in_progress)) = tunnel {
-        let tab = tab.take();
+        let pending = pending.take();
         tokio::task::spawn_local(async move {
             copying.await;
-            drop((tab, in_progress));
+            drop((pending, in_progress));
         });
     }
-    Response::from_parts(head, Followed::new(body, tab))
+    Response::from_parts(head, Followed::new(body, pending))
 }
 
 /// What the policy wants done with the response.
 enum Admitted {
     Closed(RateLimitHeaders),
-    Open(Tab),
+    Open(Pending),
 }
 
 /// Asks the policy, which may hold the request, and tells the upstream who the client is.
@@ -163,7 +163,7 @@ async fn admit(
         if let Some(rejection) = verdict.rejection() {
             return Err(refuse(rejection));
         }
-        (verdict.take_tab()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
+        (verdict.take_pending()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
     };
     let policy = enforcer.policy();
     let vouched_for = (policy.trusts(client.peer.address))

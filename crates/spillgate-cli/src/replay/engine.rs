@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::ProgressBar;
 use smallvec::SmallVec;
 use spillgate::Decision;
-use spillgate::policy::{Call, Enforcer, Gate, Mode, Outcome, Policy, Rule};
+use spillgate::policy::{ActivePolicy, Call, Gate, Mode, Outcome, Policy, Rule};
 use tracing::subscriber::{NoSubscriber, set_default};
 
 use super::stage::Stage;
@@ -122,7 +122,7 @@ pub fn replay_limit(
 
 #[inline]
 fn enforce<'a>(
-    enforcer: &Enforcer,
+    enforcer: &ActivePolicy,
     kinds: &'a Kinds,
     event: &'a Event,
     outcomes: &'a mut Vec<Outcome>,
@@ -167,7 +167,7 @@ fn call<'a>(
 
 #[inline(always)]
 fn decide(
-    enforcer: &Enforcer,
+    enforcer: &ActivePolicy,
     calls: &[Call<'_>],
     outcomes: &mut Vec<Outcome>,
 ) -> anyhow::Result<(bool, Option<Decision>)> {
@@ -178,7 +178,7 @@ fn decide(
 
 /// Decides a request of any kind. Exemptions and refusals were settled when it was matched.
 fn decide_several(
-    enforcer: &Enforcer,
+    enforcer: &ActivePolicy,
     kinds: &Kinds,
     event: &Event,
     outcomes: &mut Vec<Outcome>,

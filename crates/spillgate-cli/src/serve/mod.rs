@@ -57,13 +57,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let for_proxy = (settings.proxy.proxy).map_or(0, |_| proxy::DESCRIPTORS_EACH);
     let options = port_options(process, &gate, 1 + for_proxy + u64::from(grpc.is_some()));
     let most_rejected = MostRejected::watching(&gate, listeners.runtime());
-    let service = envoy::Service::new(
-        envoy_config,
-        &settings.envoy,
-        &gate,
-        most_rejected.clone(),
-        listeners.shutdown(),
-    );
+    let service = envoy::Service::new(envoy_config, &settings.envoy, &gate, listeners.shutdown());
     let service = Arc::new(service);
 
     let address = api::listen(

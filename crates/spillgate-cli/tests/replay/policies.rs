@@ -122,7 +122,9 @@ fn a_replay_decides_as_the_enforcer_does() {
             panic!("a memory store answers at once");
         };
         for rule in verdict.rules() {
-            rejected[rule.index] += u64::from(matches!(
+            let mut rules = enforcer.policy().rules().iter();
+            let index = rules.position(|it| it.name() == rule.rule.name()).unwrap();
+            rejected[index] += u64::from(matches!(
                 rule.outcome,
                 Outcome::Rejected | Outcome::ShadowRejected
             ));

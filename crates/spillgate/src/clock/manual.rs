@@ -1,11 +1,11 @@
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Timers;
 use crate::algorithm::LATEST;
-use crate::limiter::Queues;
 use crate::rate::micros;
 
 /// A clock that moves only when told to, for tests. Moving it wakes the waiters whose turn has
@@ -26,7 +26,7 @@ pub struct ManualClock {
     now: Arc<AtomicU64>,
     wall_ahead: Arc<AtomicI64>,
     timers: Arc<Timers>,
-    queues: Arc<Queues>,
+    attached: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
 }
 
 impl ManualClock {
@@ -43,7 +43,7 @@ impl ManualClock {
             now,
             wall_ahead: Arc::default(),
             timers,
-            queues: Arc::default(),
+            attached: Arc::default(),
         }
     }
 
@@ -91,8 +91,10 @@ impl ManualClock {
         &self.timers
     }
 
-    pub(crate) fn queues(&self) -> &Queues {
-        &self.queues
+    /// What the limiters keep for each clock, as they keep a static for the system's.
+    pub(crate) fn attached<T: Any + Send + Sync + Default>(&self) -> &T {
+        let attached = self.attached.get_or_init(|| Box::new(T::default()));
+        attached.downcast_ref().expect("only one type is attached")
     }
 }
 

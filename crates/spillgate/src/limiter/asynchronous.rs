@@ -1,15 +1,13 @@
-use std::sync::Arc;
+//! The limiter for any store, whose calls are futures.
 
-use super::admission::{Manner, admit_all};
-use super::blocks::Blocks;
-use super::in_process::check_batch;
-use super::set::Set;
-use super::wait::{books_remotely, hold};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::admit::{Manner, admit, admit_one, check_at_once, check_batch};
+use super::{Core, Limiter, Request, Reservation, blocks, settle};
 use crate::algorithm::Op;
-use crate::clock::Clock;
-#[cfg(feature = "_shared")]
-use crate::store::shared::{Leases, Member, SharedStore};
-use crate::{Decision, Decisions, Error, Key, Limit, Limiter, Request, Store};
+use crate::{Decision, Decisions, Error, Key, Limit, Store};
 
 /// Enforces one limit for each key, on any [`Store`](crate::Store). It has the calls of
 /// [`Limiter`], which documents them, as futures. Clones share their usage and their limit.
@@ -25,71 +23,15 @@ use crate::{Decision, Decisions, Error, Key, Limit, Limiter, Request, Store};
 /// # futures_lite::future::block_on(run()).unwrap();
 /// ```
 #[derive(Clone, Debug)]
-pub struct AsyncLimiter {
-    pub(super) store: Store,
-    /// On the store's own memory, which stands in for a shared store during an outage.
-    pub(super) local: Limiter,
-    /// Set if it is leased, and on a shared store.
-    #[cfg(feature = "_shared")]
-    pub(super) leases: Option<Arc<Leases>>,
-    pub(super) blocks: Option<Arc<Blocks>>,
-}
+pub struct AsyncLimiter(pub(crate) Core);
 
 impl From<Limiter> for AsyncLimiter {
-    fn from(local: Limiter) -> Self {
-        match local.async_twin() {
-            Some(limiter) => limiter.clone(),
-            None => Self::on(local.store().clone().into(), local),
-        }
+    fn from(limiter: Limiter) -> Self {
+        Self(limiter.0)
     }
 }
 
 impl AsyncLimiter {
-    pub(crate) fn on(store: Store, local: Limiter) -> Self {
-        Self {
-            store,
-            local,
-            #[cfg(feature = "_shared")]
-            leases: None,
-            blocks: None,
-        }
-    }
-
-    /// The same limiter, which asks its store every time.
-    pub(super) fn unleased(&self) -> Self {
-        Self {
-            #[cfg(feature = "_shared")]
-            leases: None,
-            ..self.clone()
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_leased(&self) -> bool {
-        #[cfg(feature = "_shared")]
-        if self.leases.is_some() {
-            return true;
-        }
-        false
-    }
-
-    /// The synchronous limiter that does just what this one does, if there is one. Its calls keep
-    /// in registers what an async call keeps in its future.
-    #[inline(always)]
-    pub(super) fn as_plain(&self) -> Option<&Limiter> {
-        (self.store.is_memory() && self.blocks.is_none()).then_some(&self.local)
-    }
-
-    pub(crate) fn clock(&self) -> &Clock {
-        self.local.store().clock()
-    }
-
-    /// A digest of the name, algorithm and period.
-    #[cfg(feature = "policy")]
-    pub(crate) fn identity(&self) -> u64 {
-        self.local.terms().identity
-    }
-
     /// The same limiter, made for a store that is far away: a busy key takes quota from the store
     /// in advance, and spends it from memory. Leased and exact limiters share their usage. On the
     /// memory store it changes nothing.
@@ -112,84 +54,68 @@ impl AsyncLimiter {
     /// [`set_limit`](Self::set_limit) or [`with_limit`](Self::with_limit), stays exact. Also for a
     /// limiter with bans or pauses, which must ask the store every time.
     pub fn leased(self) -> Result<Self, Error> {
-        self.limit().ensure_leasable()?;
-        if self.blocks.is_some() {
-            return Err(Error::invalid(
-                "a limiter with bans or pauses cannot be leased: it must ask the store every time",
-            ));
-        }
-        Ok(Self {
-            #[cfg(feature = "_shared")]
-            leases: (self.store.shared.as_ref()).map(|shared| shared.leases().clone()),
-            ..self
-        })
+        self.0.leased().map(Self)
     }
 
     /// The store that it keeps usage in.
     pub fn store(&self) -> &Store {
-        &self.store
+        self.0.store()
     }
 
     /// See [`Limiter::name`].
     pub fn name(&self) -> &str {
-        self.local.name()
+        self.0.name()
     }
 
     /// See [`Limiter::limit`].
     #[inline]
     pub fn limit(&self) -> Limit {
-        self.local.limit()
+        self.0.limit()
     }
 
     /// See [`Limiter::set_limit`].
     pub fn set_limit(&self, limit: Limit) {
-        self.local.set_limit(limit);
-    }
-
-    /// Has those who wait on this limiter follow the limit of `successor`, which takes its place.
-    #[cfg(feature = "policy")]
-    pub(crate) fn hand_waiters_to(&self, successor: &Self) {
-        super::queue::change_limit(&self.local, Some(successor), successor.limit());
+        self.0.set_limit(limit);
     }
 
     /// See [`Limiter::with_limit`].
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
-        Self {
-            local: self.local.with_limit(limit),
-            ..self.clone()
-        }
+        Self(self.0.with_limit(limit))
+    }
+
+    /// See [`Limiter::with_ban`]. Every node must give the same length. The result is not
+    /// [leased](Self::leased).
+    pub fn with_ban(&self, length: Duration) -> Result<Self, Error> {
+        self.0.with_ban(length).map(Self)
+    }
+
+    /// See [`Limiter::pausable`]. The result is not [leased](Self::leased).
+    #[must_use]
+    pub fn pausable(&self) -> Self {
+        Self(self.0.pausable())
+    }
+
+    /// See [`Limiter::pause`]. It applies on every node.
+    pub async fn pause(&self, key: impl Key, length: Duration) -> Result<(), Error> {
+        blocks::pause(self.0.request(key), length).await
     }
 
     /// See [`Limiter::request`].
-    #[inline]
+    #[inline(always)]
     pub fn request(&self, key: impl Key) -> Request<'_, Self> {
-        #[cfg(feature = "_shared")]
-        if let Some(shared) = &self.store.shared {
-            let digest = match &self.leases {
-                Some(leases) => leases.digest(shared, &key),
-                None => shared.digest(&key),
-            };
-            return Request::new(self, digest);
-        }
-        Request::new(self, self.local.request(key).key)
+        self.0.request(key).of(self)
     }
 
     /// See [`Limiter::check`].
     #[inline]
     pub async fn check(&self, key: impl Key) -> Result<Decision, Error> {
-        if let Some(limiter) = self.as_plain() {
-            return Ok(limiter.check(key));
+        // Until the first `await`, the request stays in registers and out of the future.
+        let request = self.0.request(key);
+        match check_at_once(request) {
+            Some(decision) => Ok(decision),
+            None => Ok(admit_one(request, Manner::CHECK).await?.field_by_field()),
         }
-        let request = self.request(key);
-        #[cfg(feature = "_shared")]
-        if let (Some(shared), None) = (&self.store.shared, &self.blocks) {
-            return match request.check_lease() {
-                Some(decision) => Ok(decision),
-                None => Ok(request.ask(shared, Op::Check).await?.field_by_field()),
-            };
-        }
-        Ok(request.check().await?.field_by_field())
     }
 
     /// See [`Limiter::check_cost`].
@@ -204,28 +130,19 @@ impl AsyncLimiter {
 
     /// See [`Limiter::charge`].
     pub async fn charge(&self, key: impl Key, cost: u64) -> Result<Decision, Error> {
-        self.request(key)
-            .cost(cost)
-            .apply(Op::Charge { delay: 0 })
-            .await
+        let entry = self.0.request(key).cost(cost).entry();
+        entry.apply(Op::Charge { delay: 0 }).await
     }
 
     /// See [`Limiter::refund`].
     pub async fn refund(&self, key: impl Key, cost: u64) -> Result<u64, Error> {
-        Ok(self
-            .request(key)
-            .cost(cost)
-            .apply(Op::Refund(None))
-            .await?
-            .remaining)
+        let entry = self.0.request(key).cost(cost).entry();
+        Ok(entry.apply(Op::Refund(None)).await?.remaining)
     }
 
     /// See [`Limiter::reset`].
     pub async fn reset(&self, key: impl Key) -> Result<bool, Error> {
-        let request = self.request(key);
-        // The usage first: a request that came in between would otherwise start another ban.
-        let had_usage = request.forget().await?;
-        Ok(request.unblock().await? || had_usage)
+        blocks::reset(&[self.0.request(key)]).await
     }
 
     /// See [`Limiter::wait`].
@@ -233,133 +150,47 @@ impl AsyncLimiter {
         self.request(key).wait().await
     }
 
+    /// See [`Limiter::reserve`]. It asks the store even if the limiter is [leased](Self::leased).
+    /// If the future is dropped, nothing stays charged.
+    #[inline]
+    pub async fn reserve(
+        &self,
+        key: impl Key,
+        estimate: u64,
+    ) -> Result<Reservation<'_, Self>, Error> {
+        let request = settle::estimate(self.0.request(key).cost(estimate), &self.0)?;
+        Ok(Reservation::new(request, request.of(self).check().await?))
+    }
+
+    /// See [`Limiter::reserve_all`].
+    pub async fn reserve_all<const N: usize>(
+        requests: [Request<'_, Self>; N],
+    ) -> Result<[Reservation<'_, Self>; N], Error> {
+        settle::reserve_all(requests.map(|it| it.of(&it.limiter.0))).await
+    }
+
     /// See [`Limiter::check_all`]. If one request is on a shared store, all must be on that store.
     pub async fn check_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(requests, Manner::of(Op::Check)).await
+        Self::admit(requests, Manner::CHECK).await
     }
 
     /// See [`Limiter::peek_all`].
     pub async fn peek_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        Self::decide_all(requests, Manner::of(Op::Peek)).await
+        Self::admit(requests, Manner::PEEK).await
     }
 
     /// See [`Limiter::wait_all`].
     pub async fn wait_all(requests: &[Request<'_, Self>]) -> Result<Decisions, Error> {
-        if has_blocks(requests) || books_remotely(requests) {
-            return admit_all(requests, Manner::WAIT).await;
-        }
-        let decisions = Self::decide_as_given(requests, Manner::WAIT).await?;
-        if decisions.overall().delay == 0 {
-            return Ok(decisions);
-        }
-        hold(requests, decisions.0).await
+        Self::admit(requests, Manner::WAIT).await
     }
 
     /// See [`Limiter::check_batch`].
     pub async fn check_batch(requests: &[Request<'_, Self>]) -> Result<Vec<Decision>, Error> {
-        if has_blocks(requests) {
-            return Box::pin(check_one_by_one(requests)).await;
-        }
-        #[cfg(feature = "_shared")]
-        if let Some(shared) = shared_store_of(requests)? {
-            let members: Vec<_> = requests.iter().map(Request::member).collect();
-            if requests.iter().any(Request::is_leased) {
-                let is_leased = |index: usize| requests[index].is_leased();
-                return Ok(Box::pin(shared.check_batch_leased(&members, is_leased)).await);
-            }
-            return Ok(Box::pin(shared.check_batch(&members)).await);
-        }
-        Ok(check_batch(requests, |request| {
-            request.of(&request.limiter.local)
-        }))
+        check_batch(requests, |it| it.of(&it.limiter.0)).await
     }
 
-    #[inline(always)]
-    pub(super) fn decide_all<'a>(
-        requests: &'a [Request<'a, Self>],
-        manner: Manner,
-    ) -> impl Future<Output = Result<Decisions, Error>> {
-        Self::decide(requests, manner, has_blocks(requests))
+    async fn admit(requests: &[Request<'_, Self>], manner: Manner) -> Result<Decisions, Error> {
+        let wants = SmallVec::<[_; 4]>::from_iter(requests.iter().map(|it| it.of(&it.limiter.0)));
+        Ok(admit(&wants, manner).await?.decisions)
     }
-
-    /// Books but does not wait, and knows nothing of blocks.
-    pub(super) fn decide_as_given<'a>(
-        requests: &'a [Request<'a, Self>],
-        manner: Manner,
-    ) -> impl Future<Output = Result<Decisions, Error>> {
-        Self::decide(requests, manner, false)
-    }
-
-    async fn decide(
-        requests: &[Request<'_, Self>],
-        manner: Manner,
-        heeds_blocks: bool,
-    ) -> Result<Decisions, Error> {
-        if heeds_blocks {
-            return admit_all(requests, manner).await;
-        }
-        let (op, wait) = (manner.op, manner.waits);
-        let each = requests
-            .iter()
-            .map(|request| if wait { request.waiting() } else { *request }.filed());
-        #[cfg(feature = "_shared")]
-        if let Some(shared) = shared_store_of(requests)? {
-            let may_lease = !manner.needs_receipts;
-            if let ([request], Op::Check, true) = (requests, op, may_lease)
-                && let Some(decision) =
-                    if wait { request.waiting() } else { *request }.check_lease()
-            {
-                return Ok(Decisions(smallvec::smallvec![decision]));
-            }
-            return Box::pin(async move {
-                let set = Set::new(each, Request::deadline_of(requests))?;
-                let members = set.members().map(|(first, item)| Member {
-                    key: requests[first].key,
-                    item,
-                });
-                let members: smallvec::SmallVec<[_; 2]> = members.collect();
-                if may_lease && requests.iter().any(Request::is_leased) {
-                    let leased = set.members().map(|(first, _)| requests[first].is_leased());
-                    let leased: smallvec::SmallVec<[_; 8]> = leased.collect();
-                    let decisions = shared.decide_leased(op, &members, |index| leased[index]);
-                    return Ok(set.answer(Box::pin(decisions).await));
-                }
-                Ok(set.answer(shared.decide_all(op, &members).await))
-            })
-            .await;
-        }
-        Ok(Set::new(each, Request::deadline_of(requests))?.decide_in_memory(op))
-    }
-}
-
-#[inline]
-fn has_blocks(requests: &[Request<'_, AsyncLimiter>]) -> bool {
-    requests.iter().any(|it| it.limiter.blocks.is_some())
-}
-
-/// A ban that one request starts must meet the next.
-async fn check_one_by_one(requests: &[Request<'_, AsyncLimiter>]) -> Result<Vec<Decision>, Error> {
-    let mut decisions = Vec::with_capacity(requests.len());
-    for request in requests {
-        decisions.push(request.check().await?);
-    }
-    Ok(decisions)
-}
-
-#[cfg(feature = "_shared")]
-#[inline]
-fn shared_store_of<'a>(
-    requests: &[Request<'a, AsyncLimiter>],
-) -> Result<Option<&'a SharedStore>, Error> {
-    let mut stores = requests
-        .iter()
-        .map(|request| request.limiter.store.shared.as_deref());
-    let first = stores.next().flatten();
-    let address = |store: Option<&SharedStore>| store.map(std::ptr::from_ref);
-    if stores.any(|other| address(other) != address(first)) {
-        return Err(Error::invalid(
-            "requests in one call must all be in memory, or all on one shared store",
-        ));
-    }
-    Ok(first)
 }

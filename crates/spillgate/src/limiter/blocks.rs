@@ -3,282 +3,161 @@
 //! A block is a ledger of its own, beside the limit's, that is put in debt. It joins every set that
 //! its limiter is in as a *probe* of cost 0, which passes and stores nothing unless there is a debt.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
+use super::core::Block;
+use super::request::{Request, Want};
+use super::set::Set;
 use crate::algorithm::Op;
-use crate::decision::{DecisionList, NEVER};
+use crate::decision::NEVER;
 use crate::limit::{BLOCK_UNITS, Role};
 use crate::rate::{DAY, micros};
-use crate::{AsyncLimiter, Decision, Error, Key, Limit, Rate, Request};
+use crate::store::Entry;
+use crate::{Decision, Error};
 
 const LONGEST_PAUSE: u64 = 366 * DAY;
 
-/// What can block the keys of a limiter, and of those made from it for other plans.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Blocks {
-    ban: Option<Block>,
-    pause: Option<Block>,
-    /// Charges are given back unless their outcome counts, so only those that did can lead to a ban.
-    bans_on_evidence: bool,
+fn ban_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
+    request.limiter.blocks.as_deref()?.ban.as_ref()
 }
 
-#[derive(Clone, Debug)]
-struct Block {
-    /// Holds 2 units, all of which one block takes.
-    imposer: AsyncLimiter,
-    /// The same usage, held to 1.
-    probe: AsyncLimiter,
+fn pause_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
+    request.limiter.blocks.as_deref()?.pause.as_ref()
 }
 
-impl Block {
-    fn beside(limiter: &AsyncLimiter, what: &str, length: Rate) -> Self {
-        let holding = |count| Limit {
-            role: Role::Marker,
-            ..Limit::sliding_counter(Rate { count, ..length })
-        };
-        let imposer = limiter.sibling(what, holding(BLOCK_UNITS));
-        Self {
-            probe: imposer.with_limit(holding(BLOCK_UNITS - 1)),
-            imposer,
-        }
-    }
+/// The request with no cost, and no patience.
+fn bare(request: Want<'_>) -> Want<'_> {
+    Request::new(request.limiter, request.key).cost(0)
 }
 
-impl AsyncLimiter {
-    /// See [`Limiter::with_ban`](crate::Limiter::with_ban). Every node must give the same length.
-    /// The result shares its limit with this one, as a clone does, and is not [leased](Self::leased).
-    pub fn with_ban(&self, length: Duration) -> Result<Self, Error> {
-        let length = Rate::new(0, length).map_err(|_| {
-            Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds")
-        })?;
-        Ok(self.with_blocks(|blocks| blocks.ban = Some(Block::beside(self, "ban", length))))
-    }
-
-    /// See [`Limiter::pausable`](crate::Limiter::pausable). The result is not
-    /// [leased](Self::leased).
-    #[must_use]
-    pub fn pausable(&self) -> Self {
-        let shortest = Rate {
-            count: 0,
-            period: 1000,
-        };
-        self.with_blocks(|blocks| blocks.pause = Some(Block::beside(self, "pause", shortest)))
-    }
-
-    /// See [`Limiter::pause`](crate::Limiter::pause). It holds on every node.
-    pub async fn pause(&self, key: impl Key, length: Duration) -> Result<(), Error> {
-        self.request(key).pause(length).await
-    }
-
-    #[cfg(feature = "policy")]
-    pub(crate) fn banning_on_evidence(&self) -> Self {
-        self.with_blocks(|blocks| blocks.bans_on_evidence = true)
-    }
-
-    /// Where the charges that turned out to count are kept once more, if a ban needs that.
-    pub(crate) fn evidence(&self) -> Option<Self> {
-        let blocks = self.blocks.as_deref()?;
-        (blocks.bans_on_evidence && blocks.ban.is_some())
-            .then(|| self.sibling("evidence", self.limit()))
-    }
-
-    /// A plain limiter whose name no user would choose.
-    fn sibling(&self, what: &str, limit: Limit) -> Self {
-        (self.store()).limiter(&format!("{}\0{what}", self.name()), limit)
-    }
-
-    fn with_blocks(&self, change: impl FnOnce(&mut Blocks)) -> Self {
-        let mut blocks = self.blocks.as_deref().cloned().unwrap_or_default();
-        change(&mut blocks);
-        let mut limiter = self.unleased();
-        limiter.blocks = Some(Arc::new(blocks));
-        limiter
-    }
+/// The probes for a request's ban and its pause. It may wait out a pause, but not a ban.
+pub(super) fn probes(request: Want<'_>) -> [Option<Entry<'_>>; 2] {
+    [
+        ban_of(&request).map(|ban| bare(request).entry_under(ban.probe)),
+        pause_of(&request).map(|pause| request.cost(0).entry_under(pause.probe)),
+    ]
 }
 
-impl<'a> Request<'a, AsyncLimiter> {
-    pub(crate) async fn pause(self, length: Duration) -> Result<(), Error> {
-        let Some(pause) = self.block(|blocks| &blocks.pause) else {
-            return Err(Error::invalid(
-                "only a limiter that was made pausable can be paused",
-            ));
-        };
-        let delay = micros(length).min(LONGEST_PAUSE);
-        if delay == 0 {
-            return Ok(());
-        }
-        let limit = self.limiter.limit();
-        // The bucket first, so that nobody who sees the pause can book a turn from a full one.
-        if limit.algorithm.is_bucket() && limit.capacity > 0 {
-            let _ = self.apply_alone(Op::Pause { delay }).await?;
-        }
-        let _ = (self.of(&pause.imposer).apply_alone(Op::Pause { delay })).await?;
-        Ok(())
+/// A check with no set to build. `None`, with nothing charged, if the key is paused or may have to
+/// be banned.
+pub(super) fn check_in_memory(request: Want<'_>) -> Option<Decision> {
+    let in_force = |block: Option<&Block>| {
+        let probe = bare(request).entry_under(block?.probe);
+        Some(probe.apply_locally(Op::Peek)).filter(|probe| probe.reset_after > 0)
+    };
+    if in_force(pause_of(&request)).is_some() {
+        return None;
     }
-
-    /// Whether it is on the bucket whose level stands for a pause: of those in `set` that share one,
-    /// that of the shortest period.
-    pub(super) fn is_emptied_by_pause(&self, set: &[Self]) -> bool {
-        let pause = |request: &Self| request.block(|it| &it.pause).map(std::ptr::from_ref);
-        let limit = self.limiter.limit();
-        let is_faster = |other: &Self| {
-            pause(other) == pause(self) && other.limiter.limit().slowness() < limit.slowness()
-        };
-        limit.algorithm.is_bucket() && pause(self).is_some() && !set.iter().any(is_faster)
-    }
-
-    /// A check in memory, with no set to build. `None`, with nothing charged, if the key is paused
-    /// or may have to be banned.
-    pub(super) fn check_beside_blocks(self) -> Option<Decision> {
-        let in_force = |block: Option<&Block>| {
-            let probe = Request::new(&block?.probe, self.key).cost(0);
-            Some(probe.apply_locally(Op::Peek)).filter(|probe| probe.reset_after > 0)
-        };
-        if in_force(self.block(|it| &it.pause)).is_some() {
-            return None;
-        }
-        let Some(ban) = in_force(self.block(|it| &it.ban)) else {
-            return Some(self.apply_locally(Op::Check)).filter(Decision::is_allowed);
-        };
-        let mut decision = self.apply_locally(Op::Peek);
-        decision.block(&ban);
-        Some(decision)
-    }
-
-    /// Whether a pause is in force now.
-    pub(super) async fn is_paused(self) -> Result<bool, Error> {
-        let Some(pause) = self.block(|blocks| &blocks.pause) else {
-            return Ok(false);
-        };
-        let probe = Request::new(&pause.probe, self.key).cost(0);
-        Ok(!probe.apply_alone(Op::Peek).await?.is_allowed())
-    }
-
-    /// Lifts the key's blocks, and says whether it had any.
-    pub(crate) async fn unblock(self) -> Result<bool, Error> {
-        let evidence = self.limiter.evidence();
-        let blocks = [self.block(|it| &it.ban), self.block(|it| &it.pause)];
-        let imposers = blocks.into_iter().flatten().map(|block| &block.imposer);
-        let mut was_blocked = false;
-        for limiter in SmallVec::<[_; 3]>::from_iter(evidence.iter().chain(imposers)) {
-            was_blocked |= self.of(limiter).forget().await?;
-        }
-        Ok(was_blocked)
-    }
-
-    fn block(&self, which: fn(&Blocks) -> &Option<Block>) -> Option<&'a Block> {
-        which(self.limiter.blocks.as_deref()?).as_ref()
-    }
-
-    /// Starts a ban, unless one is in force, and returns the time that it has left.
-    async fn ban(self, ban: &Block) -> Result<u64, Error> {
-        // The rejection may be a remembered one, from before a reset on another node.
-        let evidence = self.limiter.evidence();
-        let excess = self.of(evidence.as_ref().unwrap_or(self.limiter));
-        excess.forget_rejection();
-        let confirmed = excess.apply_alone(Op::Peek).await?;
-        let is_fair = !confirmed.degraded || self.limiter.store().keeps_whole_limits_in_outages();
-        if confirmed.is_allowed() || !is_fair {
-            return Ok(0);
-        }
-        let impose = Request::new(&ban.imposer, self.key).cost(BLOCK_UNITS);
-        let left = impose.apply_alone(Op::Check).await?.reset_after;
-        // The next request must reach the store, so that the ban is what this node remembers.
-        self.forget_rejection();
-        impose.forget_rejection();
-        Ok(left)
-    }
+    let Some(ban) = in_force(ban_of(&request)) else {
+        return Some(request.entry().apply_locally(Op::Check)).filter(Decision::is_allowed);
+    };
+    let mut decision = request.entry().apply_locally(Op::Peek);
+    decision.block(&ban);
+    Some(decision)
 }
 
-/// A set of requests, followed by the probes that they need.
-pub(super) struct Probed<'a> {
-    pub all: SmallVec<[Request<'a, AsyncLimiter>; 4]>,
-    /// For each request, the places in `all` of the probes for its ban and its pause.
-    probes: SmallVec<[[Option<usize>; 2]; 4]>,
-}
-
-impl<'a> Probed<'a> {
-    pub fn new(requests: &[Request<'a, AsyncLimiter>]) -> Self {
-        let mut all = SmallVec::from_slice(requests);
-        let mut place_of = |probe: Request<'a, AsyncLimiter>| {
-            let is_same = |known: &Request<'_, _>| {
-                std::ptr::eq(known.limiter, probe.limiter) && known.key == probe.key
-            };
-            all.iter().position(is_same).unwrap_or_else(|| {
-                all.push(probe.cost(0));
-                all.len() - 1
-            })
-        };
-        let probes = requests.iter().map(|request| {
-            // A request may wait out a pause, but not a ban.
-            let ban = request.block(|blocks| &blocks.ban);
-            let ban = ban.map(|ban| Request::new(&ban.probe, request.key));
-            let pause = request.block(|blocks| &blocks.pause);
-            [ban, pause.map(|pause| request.of(&pause.probe))].map(|it| it.map(&mut place_of))
-        });
-        let probes = probes.collect();
-        Self { all, probes }
-    }
-
-    /// Bans each key that a check found over its limit. `decisions` are those of `all`.
-    pub async fn ban_offenders(&self, decisions: &mut [Decision]) -> Result<(), Error> {
-        for (index, probes) in self.probes.iter().enumerate() {
-            let request = self.all[index];
-            let is_over = !matches!(decisions[index].retry_after, 0 | NEVER)
-                && request.limiter.limit().role == Role::Rate;
-            let is_blocked = (probes.iter().flatten()).any(|at| decisions[*at].reset_after > 0);
-            if is_over
-                && !is_blocked
-                && let Some((ban, place)) = request.block(|blocks| &blocks.ban).zip(probes[0])
-            {
-                let left = request.ban(ban).await?;
-                (decisions[place].retry_after, decisions[place].reset_after) = (left, left);
-            }
+/// Bans each key that is over its limit. `decisions` are those of the set's entries.
+pub(super) async fn ban_offenders(
+    requests: &[Want<'_>],
+    set: &Set<'_>,
+    decisions: &mut [Decision],
+) -> Result<(), Error> {
+    for (request, places) in requests.iter().zip(&set.places) {
+        let is_over = !matches!(decisions[usize::from(places.own)].retry_after, 0 | NEVER)
+            && request.limiter.limit().role == Role::Rate;
+        let is_blocked = places.probes().any(|at| decisions[at].reset_after > 0);
+        if is_over
+            && !is_blocked
+            && let Some((block, place)) = ban_of(request).zip(places.ban)
+        {
+            let (left, probe) = (
+                ban(*request, block).await?,
+                &mut decisions[usize::from(place)],
+            );
+            (probe.retry_after, probe.reset_after) = (left, left);
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// One decision for each request, with its blocks taken into account.
-    pub fn fold(&self, mut decisions: DecisionList) -> DecisionList {
-        for (index, probes) in self.probes.iter().enumerate() {
-            for place in probes.iter().flatten() {
-                let probe = decisions[*place];
-                if probe.reset_after > 0 {
-                    decisions[index].block(&probe);
-                }
-            }
+/// Starts a ban, unless one is in force, and returns the time that it has left.
+async fn ban(request: Want<'_>, ban: &Block) -> Result<u64, Error> {
+    let limiter = request.limiter;
+    // The rejection may be a remembered one, from before a reset on another node.
+    let excess = request.entry_under(limiter.evidence().unwrap_or(limiter.terms()));
+    excess.forget_rejection();
+    let confirmed = excess.apply(Op::Peek).await?;
+    let is_fair = !confirmed.degraded || limiter.store().keeps_whole_limits_in_outages();
+    if confirmed.is_allowed() || !is_fair {
+        return Ok(0);
+    }
+    let impose = bare(request).cost(BLOCK_UNITS).entry_under(ban.imposer);
+    let left = impose.apply(Op::Check).await?.reset_after;
+    // The next request must reach the store, so that the ban is what this node remembers.
+    request.entry().forget_rejection();
+    impose.forget_rejection();
+    Ok(left)
+}
+
+pub(crate) async fn pause(request: Want<'_>, length: Duration) -> Result<(), Error> {
+    let Some(pause) = pause_of(&request) else {
+        return Err(Error::invalid(
+            "only a limiter that was made pausable can be paused",
+        ));
+    };
+    let (delay, limit) = (micros(length).min(LONGEST_PAUSE), request.limiter.limit());
+    if delay == 0 {
+        return Ok(());
+    }
+    // The bucket first, so that nobody who sees the pause can book a turn from a full one.
+    if limit.algorithm.is_bucket() && limit.capacity > 0 {
+        let _ = request.entry().apply(Op::Pause { delay }).await?;
+    }
+    let _ = request
+        .entry_under(pause.imposer)
+        .apply(Op::Pause { delay })
+        .await?;
+    Ok(())
+}
+
+pub(super) async fn is_any_paused(requests: &[Want<'_>]) -> Result<bool, Error> {
+    for request in requests {
+        if let [_, Some(probe)] = probes(bare(*request))
+            && !probe.apply(Op::Peek).await?.is_allowed()
+        {
+            return Ok(true);
         }
-        decisions.truncate(self.probes.len());
-        decisions
     }
+    Ok(false)
 }
 
-impl Limit {
-    /// Of the limits that share a pause, the least slow sets the pace after it. The others are
-    /// budgets, which a pause must not use up.
-    pub(crate) fn slowness(&self) -> impl Ord + use<> {
-        (self.is_concurrency(), self.rate.period)
-    }
+/// Whether a request is on the bucket whose level stands for a pause: of those in `set` that share
+/// one, that of the shortest period.
+pub(super) fn is_emptied_by_pause(request: &Want<'_>, set: &[Want<'_>]) -> bool {
+    let pause = |request: &Want<'_>| pause_of(request).map(|it| it.probe.identity);
+    let limit = request.limiter.limit();
+    let is_faster = |other: &Want<'_>| {
+        pause(other) == pause(request) && other.limiter.limit().slowness() < limit.slowness()
+    };
+    limit.algorithm.is_bucket() && pause(request).is_some() && !set.iter().any(is_faster)
 }
 
-impl Decision {
-    fn block(&mut self, by: &Self) {
-        let own_wait = if self.remaining == 0 {
-            self.next_unit_after
-        } else {
-            0
-        };
-        self.remaining = 0;
-        self.next_unit_after = own_wait.max(by.reset_after);
-        self.reset_after = self.reset_after.max(by.reset_after);
-        self.retry_after = self.retry_after.max(by.retry_after);
-        self.delay = if self.is_allowed() {
-            self.delay.max(by.delay)
-        } else {
-            0
-        };
+/// Forgets the usage and the blocks of these keys, and says whether there was anything to forget.
+pub(crate) async fn reset(requests: &[Want<'_>]) -> Result<bool, Error> {
+    // The usage first: a request that came in between would otherwise start another ban.
+    let mut entries = smallvec::SmallVec::<[_; 1]>::from_iter(requests.iter().map(Want::entry));
+    for request in requests {
+        let imposers = [ban_of(request), pause_of(request)].map(|it| Some(it?.imposer));
+        let others = request
+            .limiter
+            .evidence()
+            .into_iter()
+            .chain(imposers.into_iter().flatten());
+        entries.extend(others.map(|terms| request.entry_under(terms)));
     }
+    let mut had_any = false;
+    for entry in entries {
+        had_any |= entry.apply(Op::Reset).await?.reset_after > 0;
+    }
+    Ok(had_any)
 }

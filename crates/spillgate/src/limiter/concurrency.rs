@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Wake;
 use std::time::Duration;
 
-use super::admission::{Manner, admit};
+use super::Core;
+use super::admit::{Manner, admit};
+use super::request::{Request, Want};
 use crate::algorithm::Op;
 use crate::clock::{Sleep, block_on};
-use crate::limit::Role;
-use crate::{AsyncLimiter, Error, Key, Limit, Rate, Receipt, Request, Store};
+use crate::{Error, Key, Limit, Receipt, Store};
 
 /// Lets each key have so many requests in flight, over all the nodes that share its store.
 ///
@@ -26,36 +27,7 @@ use crate::{AsyncLimiter, Error, Key, Limit, Rate, Receipt, Request, Store};
 /// # Ok::<(), spillgate::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Concurrency(AsyncLimiter);
-
-impl Limit {
-    pub(crate) const SLOT_TIMEOUT: Duration = Duration::from_secs(30);
-
-    pub(crate) fn concurrency(slots: u64, timeout: Duration) -> Result<Self, Error> {
-        if !(Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&timeout) {
-            return Err(Error::invalid("a slot's timeout is from 100 ms to 1 day"));
-        }
-        Ok(Self {
-            role: Role::Concurrency,
-            ..Self::sliding_counter(Rate::new(slots, timeout)?)
-        })
-    }
-
-    /// Whether it counts requests in flight, as a rule's `concurrency` does. The period of its
-    /// rate is then the time after which a dead node's slots come back.
-    pub fn is_concurrency(&self) -> bool {
-        self.role == Role::Concurrency
-    }
-}
-
-impl Store {
-    /// A limit of `slots` requests in flight for each key. Those of the same name and timeout share
-    /// their slots, in every process that uses the store.
-    pub fn concurrency(&self, name: &str, slots: u32) -> Concurrency {
-        let limit = Limit::concurrency(slots.into(), Limit::SLOT_TIMEOUT);
-        Concurrency(self.limiter(name, limit.expect("both are in range")))
-    }
-}
+pub struct Concurrency(pub(super) Core);
 
 impl Concurrency {
     /// A limit within this process. For a shared one, use [`Store::concurrency`].
@@ -74,7 +46,7 @@ impl Concurrency {
     /// Takes one of the key's slots, or gives `None` at once if all are taken.
     pub async fn acquire(&self, key: impl Key) -> Result<Option<Slot>, Error> {
         let request = self.0.request(key);
-        let mut admission = admit(slice::from_ref(&request), Manner::of(Op::Check)).await?;
+        let mut admission = admit(slice::from_ref(&request), Manner::CHECK).await?;
         // Under the outage policy `allow`, a request is admitted with nothing to hold.
         let slot = admission.slots.pop().map_or(Slot(None), |(_, slot)| slot);
         Ok(admission.decisions.is_allowed().then_some(slot))
@@ -87,7 +59,7 @@ impl Concurrency {
 
     /// How many of the key's slots are free.
     pub async fn available(&self, key: impl Key) -> Result<u64, Error> {
-        Ok(self.0.peek(key).await?.remaining)
+        Ok(self.0.request(key).entry().apply(Op::Peek).await?.remaining)
     }
 }
 
@@ -96,7 +68,7 @@ impl Concurrency {
 pub struct Slot(Option<Arc<Hold>>);
 
 struct Hold {
-    limiter: AsyncLimiter,
+    limiter: Core,
     key: u128,
     state: Mutex<State>,
 }
@@ -110,7 +82,7 @@ struct State {
 }
 
 impl Slot {
-    pub(super) fn new(request: Request<'_, AsyncLimiter>, receipt: Receipt) -> Self {
+    pub(super) fn new(request: Want<'_>, receipt: Receipt) -> Self {
         let hold = Arc::new(Hold {
             limiter: request.limiter.clone(),
             key: request.key,
@@ -132,7 +104,11 @@ impl Slot {
             && let Some(receipt) = hold.take_receipt()
         {
             // If the store is away, the slot times out.
-            let _ = hold.request().apply_alone(Op::Refund(Some(receipt))).await;
+            let _ = hold
+                .request()
+                .entry()
+                .apply(Op::Refund(Some(receipt)))
+                .await;
         }
     }
 
@@ -152,7 +128,7 @@ impl Slot {
 }
 
 impl Hold {
-    fn request(&self) -> Request<'_, AsyncLimiter> {
+    fn request(&self) -> Want<'_> {
         Request::new(&self.limiter, self.key)
     }
 
@@ -171,14 +147,14 @@ impl Hold {
         state.receipt = Some(receipt);
         if !receipt.degraded && !self.limiter.store().is_memory() {
             let renew = Op::Renew(state.own_copy.unwrap_or(Receipt::NONE));
-            state.own_copy = self.request().apply_locally(renew).receipt;
+            state.own_copy = self.request().entry().apply_locally(renew).receipt;
         }
         state.next_renewal = Some(self.limiter.clock().remind(pause, &renewal));
     }
 
     async fn renew(self: Arc<Self>) {
         if let Some(receipt) = self.take_receipt() {
-            self.keep(self.request().renew(receipt).await);
+            self.keep(renew(self.request(), receipt).await);
         }
     }
 }
@@ -186,36 +162,32 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         if let Some(receipt) = self.state().own_copy {
-            let _ = self.request().apply_locally(Op::Refund(Some(receipt)));
+            let _ = self
+                .request()
+                .entry()
+                .apply_locally(Op::Refund(Some(receipt)));
         }
         if let Some(receipt) = self.take_receipt() {
-            (self.request()).give_back(Op::Refund(Some(receipt)), receipt);
+            self.request().entry().give_back(Op::Refund(Some(receipt)));
         }
     }
 }
 
-impl Request<'_, AsyncLimiter> {
-    /// Moves a slot's expiry on. It is taken anew if it had lapsed: its request is in flight.
-    pub(crate) async fn renew(self, receipt: Receipt) -> Receipt {
-        let renewed = self.apply_alone(Op::Renew(receipt)).await;
-        // After a failure the old entry may or may not be there, and others may share its expiry.
-        // Leaving it to time out is the safe choice.
-        (renewed.ok().and_then(|decision| decision.receipt)).unwrap_or(Receipt::NONE)
-    }
+/// Moves a slot's expiry on. It is taken anew if it had lapsed: its request is in flight.
+pub(crate) async fn renew(request: Want<'_>, receipt: Receipt) -> Receipt {
+    let renewed = request.entry().apply(Op::Renew(receipt)).await;
+    // After a failure the old entry may or may not be there, and others may share its expiry.
+    // Leaving it to time out is the safe choice.
+    (renewed.ok().and_then(|decision| decision.receipt)).unwrap_or(Receipt::NONE)
 }
 
 struct Renewal(Weak<Hold>);
 
 impl Wake for Renewal {
     fn wake(self: Arc<Self>) {
-        let Some(hold) = self.0.upgrade() else {
-            return;
-        };
-        #[cfg(feature = "_shared")]
-        if let Some(shared) = hold.limiter.store().shared.clone() {
-            return drop(shared.spawn(hold.renew()));
+        if let Some(hold) = self.0.upgrade() {
+            hold.limiter.store().clone().run_unattended(hold.renew());
         }
-        block_on(hold.renew());
     }
 }
 

@@ -1,29 +1,59 @@
-//! The handles that users hold. They build requests and hand them to a store.
+//! Limiters. [`Limiter`] and [`AsyncLimiter`] are thin handles on one [`Core`], and all that they do
+//! beyond a plain check is written once: [`admit`] decides a set, with its [`blocks`] and
+//! [`concurrency`] slots; [`wait`] holds it until its turn; and [`settle`] corrects its charges.
 
-mod admission;
-mod async_request;
+mod admit;
 mod asynchronous;
 mod blocks;
 mod concurrency;
+mod core;
 #[cfg(feature = "_shared")]
 mod in_flight;
 mod in_process;
 mod queue;
 mod request;
-mod reservation;
 mod set;
-mod unclaimed;
+mod settle;
 mod wait;
 
 #[cfg(feature = "policy")]
-pub(crate) use admission::{Admission, Manner, admit};
-pub use asynchronous::AsyncLimiter;
-pub use concurrency::{Concurrency, Slot};
-pub use in_process::Limiter;
-pub(crate) use queue::Queues;
-pub use request::Request;
-pub use reservation::Reservation;
+pub(crate) use self::admit::{Admission, Manner, admit, admit_each, check_at_once, check_batch};
+pub use self::asynchronous::AsyncLimiter;
 #[cfg(feature = "policy")]
-pub(crate) use set::MAX_REQUESTS;
+pub(crate) use self::blocks::{pause, reset};
+pub use self::concurrency::{Concurrency, Slot};
+pub(crate) use self::core::Core;
+pub use self::in_process::Limiter;
+pub use self::request::Request;
 #[cfg(feature = "policy")]
-pub(crate) use unclaimed::Unclaimed;
+pub(crate) use self::request::Want;
+pub use self::settle::Reservation;
+#[cfg(feature = "policy")]
+pub(crate) use self::{concurrency::renew, set::MAX_REQUESTS, settle::settle};
+use crate::{Limit, MemoryStore, Store};
+
+impl MemoryStore {
+    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage.
+    pub fn limiter(&self, name: &str, limit: Limit) -> Limiter {
+        Limiter(Core::new(self.clone().into(), name.into(), limit))
+    }
+}
+
+impl Store {
+    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage,
+    /// in every process that uses the store.
+    pub fn limiter(&self, name: &str, limit: Limit) -> AsyncLimiter {
+        AsyncLimiter(Core::new(self.clone(), name.into(), limit))
+    }
+
+    /// A limit of `slots` requests in flight for each key. Those of the same name and timeout share
+    /// their slots, in every process that uses the store.
+    pub fn concurrency(&self, name: &str, slots: u32) -> Concurrency {
+        let limit = Limit::concurrency(slots.into(), Limit::SLOT_TIMEOUT);
+        Concurrency(Core::new(
+            self.clone(),
+            name.into(),
+            limit.expect("both are in range"),
+        ))
+    }
+}

@@ -1,10 +1,16 @@
+//! One request of a limiter.
+
 use std::fmt;
 use std::time::Duration;
 
+use super::admit::{Manner, admit_one, check_at_once, check_in_memory, in_memory};
+use super::{AsyncLimiter, Core, Limiter};
 use crate::algorithm::{CALENDAR_WAIT, MAX_WAIT, Op, Patience};
+use crate::clock::{Clock, block_on};
 use crate::rate::micros;
-use crate::store::memory::{Item, Terms};
-use crate::{Algorithm, Limit, Limiter, Receipt};
+use crate::store::Entry;
+use crate::store::memory::Terms;
+use crate::{Algorithm, Decision, Error, Limit, Receipt};
 
 /// One key under one limiter, with a cost and how long it will wait. Run it by itself, or pass
 /// several to `check_all` or `check_batch`. It holds only a digest of the key.
@@ -26,6 +32,9 @@ pub struct Request<'a, L = Limiter> {
     longest: u64,
     pub(super) is_estimate: bool,
 }
+
+/// A request of either kind of limiter.
+pub(crate) type Want<'a> = Request<'a, Core>;
 
 #[derive(Clone, Copy, Debug)]
 enum Wait {
@@ -78,13 +87,12 @@ impl<'a, L> Request<'a, L> {
         }
     }
 
-    /// The earliest deadline among these requests, which holds for them all as a set.
-    pub(super) fn deadline_of(requests: &[Self]) -> u64 {
-        let deadline = |request: &Self| match request.wait {
-            Wait::AtMost => request.longest,
+    /// In a set, the earliest of these holds for all.
+    pub(super) fn deadline(&self) -> u64 {
+        match self.wait {
+            Wait::AtMost => self.longest,
             _ => u64::MAX,
-        };
-        requests.iter().map(deadline).min().unwrap_or(u64::MAX)
+        }
     }
 
     /// The request as a waiting call makes it.
@@ -114,14 +122,6 @@ impl<'a, L> Request<'a, L> {
         }
     }
 
-    /// What gives back up to this request's cost from the charge that `receipt` names.
-    pub(super) fn refunding(self, receipt: Receipt, limit: &Limit) -> (Self, Op) {
-        (
-            self.cost(self.cost.min(receipt.cost)),
-            receipt.refund(limit),
-        )
-    }
-
     #[inline(always)]
     pub(super) fn patience(&self, limit: &Limit) -> Patience {
         let none = Patience {
@@ -143,16 +143,6 @@ impl<'a, L> Request<'a, L> {
                     ..none
                 }
             }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn item_under(&self, terms: Terms) -> Item {
-        Item {
-            digest: terms.digest(self.key as u64),
-            cost: self.cost,
-            patience: self.patience(&terms.limit),
-            terms,
         }
     }
 
@@ -199,6 +189,154 @@ impl<'a, L> Request<'a, L> {
             longest: self.longest,
             is_estimate: self.is_estimate,
         }
+    }
+}
+
+impl Request<'_> {
+    /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
+    #[inline(always)]
+    pub fn check(self) -> Decision {
+        check_in_memory(self.of(&self.limiter.0), Clock::now)
+    }
+
+    /// Says whether the request would pass, and charges nothing.
+    pub fn peek(self) -> Decision {
+        in_memory(admit_one(self.of(&self.limiter.0), Manner::PEEK))
+    }
+
+    /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
+    /// still counts, and returns what then remains. It never credits a later window.
+    pub fn refund(self, receipt: Receipt) -> u64 {
+        in_memory(self.of(&self.limiter.0).give_back(receipt))
+    }
+
+    /// Books the request's turn and waits for it. Later requests queue behind it, so a large cost
+    /// is not starved. It is rejected, at once, if it could never pass or would miss its deadline.
+    ///
+    /// Dropping the future hands its turn on: those behind it move up, in order, and the last turn
+    /// is given back.
+    pub async fn wait(self) -> Decision {
+        let decision = admit_one(self.of(&self.limiter.0), Manner::WAIT).await;
+        decision.expect("one request in memory cannot fail")
+    }
+
+    /// As [`wait`](Self::wait), in a future that borrows nothing, and so can be spawned. The turn
+    /// is booked when the future is first polled.
+    pub fn wait_owned(self) -> impl Future<Output = Decision> + Send + 'static + use<> {
+        let (limiter, request) = (self.limiter.clone(), self.of(&()));
+        async move { request.of(&limiter).wait().await }
+    }
+
+    /// As [`Request::wait`], blocking the thread.
+    pub fn wait_blocking(self) -> Decision {
+        block_on(self.wait())
+    }
+}
+
+impl Request<'_, AsyncLimiter> {
+    /// Admits and charges the request, or rejects it. It does not wait out any delay.
+    #[inline]
+    pub async fn check(self) -> Result<Decision, Error> {
+        let request = self.of(&self.limiter.0);
+        match check_at_once(request) {
+            Some(decision) => Ok(decision),
+            None => Ok(admit_one(request, Manner::CHECK).await?.field_by_field()),
+        }
+    }
+
+    /// Says whether the request would pass, and charges nothing.
+    pub async fn peek(self) -> Result<Decision, Error> {
+        admit_one(self.of(&self.limiter.0), Manner::PEEK).await
+    }
+
+    /// Gives back up to this request's cost from the charge that `receipt` names, as far as that
+    /// still counts, and returns what then remains.
+    pub async fn refund(self, receipt: Receipt) -> Result<u64, Error> {
+        self.of(&self.limiter.0).give_back(receipt).await
+    }
+
+    /// Books the request's turn and waits for it. Dropping the future hands the turn to those
+    /// behind it.
+    pub async fn wait(self) -> Result<Decision, Error> {
+        admit_one(self.of(&self.limiter.0), Manner::WAIT).await
+    }
+
+    /// As [`wait`](Self::wait), in a future that borrows nothing, and so can be spawned. The turn
+    /// is booked when the future is first polled.
+    pub fn wait_owned(
+        self,
+    ) -> impl Future<Output = Result<Decision, Error>> + Send + 'static + use<> {
+        let (limiter, request) = (self.limiter.clone(), self.of(&()));
+        async move { request.of(&limiter).wait().await }
+    }
+}
+
+impl<'a> Want<'a> {
+    /// The request as its store takes it. It knows nothing of bans and pauses.
+    #[inline(always)]
+    pub(crate) fn entry(&self) -> Entry<'a> {
+        self.entry_under(self.limiter.terms())
+    }
+
+    /// The same key and cost, under other terms on the same store.
+    #[inline(always)]
+    pub(crate) fn entry_under(&self, terms: Terms) -> Entry<'a> {
+        let wanted = (self.cost, self.patience(&terms.limit));
+        Entry::new(
+            self.limiter.store(),
+            self.key,
+            terms,
+            wanted,
+            self.may_lease(),
+        )
+    }
+
+    /// An estimate needs a receipt, which only a charge in the store has.
+    #[inline(always)]
+    fn may_lease(&self) -> bool {
+        self.limiter.is_leased && !self.is_estimate
+    }
+
+    pub(super) fn is_for_a_slot(&self) -> bool {
+        self.limiter.limit().is_concurrency()
+    }
+
+    /// The check, if a lease can decide it.
+    #[inline(always)]
+    pub(super) fn check_lease(&self) -> Option<Decision> {
+        let copy = &mut None;
+        let terms = self.may_lease().then(|| self.limiter.terms_in(copy))?;
+        let may_wait = self.patience(&terms.limit).room > 0;
+        (self.limiter.store()).check_lease(self.key, terms, self.cost, may_wait)
+    }
+
+    /// Any operation but a peek, on a memory store, compiled into the caller.
+    #[inline(always)]
+    pub(super) fn apply_in_memory(
+        self,
+        op: impl Fn() -> Op,
+        now: impl FnOnce(&Clock) -> u64,
+    ) -> Decision {
+        let copy = &mut None;
+        let terms = self.limiter.terms_in(copy);
+        let wanted = (self.cost, self.patience(&terms.limit));
+        let digest = terms.digest(self.key as u64);
+        (self.limiter.store().local()).apply_inline(op, digest, terms, wanted, now)
+    }
+
+    /// Gives back the charge that `receipt` names, without waiting for a shared store.
+    pub(crate) fn undo(&self, receipt: Receipt) {
+        self.entry()
+            .give_back(receipt.refund(&self.limiter.limit()));
+    }
+
+    /// Gives back up to this request's cost from the charge that `receipt` names.
+    async fn give_back(self, receipt: Receipt) -> Result<u64, Error> {
+        let entry = self.cost(self.cost.min(receipt.cost)).entry();
+        Ok(entry
+            .apply(receipt.refund(&self.limiter.limit()))
+            .await?
+            .remaining)
     }
 }
 

@@ -1,105 +1,89 @@
 //! All-or-nothing sets, made ready for a store.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use crate::algorithm::{CALENDAR_WAIT, Op};
-use crate::decision::DecisionList;
-use crate::store::memory::{self, Item};
-use crate::{Decisions, Error, MemoryStore};
+use super::blocks;
+use super::request::Want;
+use crate::Error;
+use crate::algorithm::CALENDAR_WAIT;
+use crate::store::Entry;
+use crate::store::memory::Item;
 
 pub(crate) const MAX_REQUESTS: usize = 64;
 
-/// Requests with one member for each distinct limit and key: two requests on the same state must
-/// fit together, not each by itself.
+/// Requests with one entry for each distinct limit and key: two requests on the same usage must fit
+/// together, not each by itself.
+#[derive(Default)]
 pub(super) struct Set<'a> {
-    members: SmallVec<[(&'a MemoryStore, Item); 2]>,
-    /// For each request, its place in `members`.
-    places: SmallVec<[u8; 16]>,
+    pub entries: SmallVec<[Entry<'a>; 2]>,
+    /// One for each request.
+    pub places: SmallVec<[Places; 4]>,
+}
+
+/// Where a request is among the entries, and where the probes for its blocks are.
+#[derive(Clone, Copy)]
+pub(super) struct Places {
+    pub own: u8,
+    pub ban: Option<u8>,
+    pause: Option<u8>,
+}
+
+impl Places {
+    pub fn probes(self) -> impl Iterator<Item = usize> {
+        [self.ban, self.pause]
+            .into_iter()
+            .flatten()
+            .map(usize::from)
+    }
 }
 
 impl<'a> Set<'a> {
-    pub fn new(
-        requests: impl ExactSizeIterator<Item = (&'a MemoryStore, Item)>,
-        deadline: u64,
-    ) -> Result<Self, Error> {
-        if requests.len() > MAX_REQUESTS {
+    pub fn fill(&mut self, requests: &[Want<'a>]) -> Result<(), Error> {
+        let mut deadline = u64::MAX;
+        for request in requests.iter().take(MAX_REQUESTS) {
+            let own = self.add(request.entry());
+            let (ban, pause) = match request.limiter.blocks {
+                None => (None, None),
+                Some(_) => blocks::probes(*request)
+                    .map(|it| Some(self.add(it?)))
+                    .into(),
+            };
+            self.places.push(Places { own, ban, pause });
+            deadline = deadline.min(request.deadline());
+        }
+        let count = requests.len().max(self.entries.len());
+        if count > MAX_REQUESTS {
             return Err(Error::invalid(format!(
-                "an all-or-nothing set takes at most {MAX_REQUESTS} limits, a ban or pause counting as one, not {}",
-                requests.len()
+                "an all-or-nothing set takes at most {MAX_REQUESTS} limits, a ban or pause counting as one, not {count}"
             )));
         }
-        let mut set = Self {
-            members: SmallVec::new(),
-            places: SmallVec::new(),
-        };
-        for (store, item) in requests {
-            let same = |(other_store, other): &(&MemoryStore, Item)| {
-                other.digest == item.digest && other_store.is(store)
-            };
-            let place = set
-                .members
-                .iter()
-                .position(same)
-                .unwrap_or(set.members.len());
-            match set.members.get_mut(place) {
-                Some((_, member)) => merge(member, &item),
-                None => set.members.push((store, item)),
-            }
-            set.places.push(place as u8);
-        }
-        let has_calendar = |(_, item): &(_, Item)| item.terms.limit.calendar.is_some();
-        let deadline = match set.members.iter().any(has_calendar) {
-            true => deadline.min(CALENDAR_WAIT),
-            false => deadline,
-        };
-        for (_, item) in &mut set.members {
-            item.patience = item.patience.within(deadline);
-        }
-        if set
-            .members
-            .iter()
-            .filter(|(_, item)| item.terms.limit.is_leaky())
-            .count()
-            > 1
-        {
+        let limits = || self.entries.iter().map(|it| &it.member.item.terms.limit);
+        if limits().filter(|limit| limit.is_leaky()).count() > 1 {
             return Err(Error::invalid(
                 "two leaky-bucket limits on one request cannot both keep their spacing; \
                  give one of them another algorithm",
             ));
         }
-        Ok(set)
-    }
-
-    pub fn decide_in_memory(&self, op: Op) -> Decisions {
-        self.answer(match &self.members[..] {
-            [(store, item)] => smallvec![store.apply(op, item)],
-            members => memory::decide_all(op, 0, members),
-        })
-    }
-
-    /// Each member, and the index of the first request that it stands for.
-    #[cfg(feature = "_shared")]
-    pub fn members(&self) -> impl Iterator<Item = (usize, Item)> {
-        let first_request = |member| {
-            self.places
-                .iter()
-                .position(|place| usize::from(*place) == member)
-        };
-        let members = self.members.iter().enumerate();
-        members.filter_map(move |(index, (_, item))| Some((first_request(index)?, *item)))
-    }
-
-    /// Turns a decision for each member into one for each request.
-    pub fn answer(&self, decisions: DecisionList) -> Decisions {
-        if decisions.len() == self.places.len() {
-            return Decisions(decisions);
+        if limits().any(|limit| limit.calendar.is_some()) {
+            deadline = deadline.min(CALENDAR_WAIT);
         }
-        Decisions(
-            self.places
-                .iter()
-                .map(|place| decisions[usize::from(*place)])
-                .collect(),
-        )
+        for Entry { member, .. } in &mut self.entries {
+            member.item.patience = member.item.patience.within(deadline);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add(&mut self, entry: Entry<'a>) -> u8 {
+        let item = &entry.member.item;
+        let is_same =
+            |it: &Entry<'_>| it.member.item.digest == item.digest && it.store.is(entry.store);
+        let place = self.entries.iter().position(is_same);
+        match place {
+            Some(place) => merge(&mut self.entries[place].member.item, item),
+            None => self.entries.push(entry),
+        }
+        place.unwrap_or(self.entries.len() - 1) as u8
     }
 }
 

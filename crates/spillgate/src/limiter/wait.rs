@@ -2,35 +2,15 @@
 
 use smallvec::SmallVec;
 
-use super::admission::{Admission, Detour, Manner, decide_to_the_end};
+use super::admit::{Admission, Manner, book};
+use super::blocks::{is_any_paused, is_emptied_by_pause};
 use super::queue::{self, Booking};
-use crate::decision::DecisionList;
-use crate::{AsyncLimiter, Decisions, Error, Request};
-
-/// Books a turn for a caller that will wait for it.
-pub(super) async fn book(
-    requests: &[Request<'_, AsyncLimiter>],
-    manner: Manner,
-) -> Result<Admission, Error> {
-    #[cfg(feature = "_shared")]
-    if books_remotely(requests) {
-        return super::in_flight::book(requests, manner).await;
-    }
-    decide_to_the_end(requests, manner).await
-}
-
-/// Whether every booking of these takes a trip to a store, during which the caller may leave.
-#[inline]
-pub(super) fn books_remotely(requests: &[Request<'_, AsyncLimiter>]) -> bool {
-    requests
-        .first()
-        .is_some_and(|first| !first.limiter.store.is_memory())
-        && !requests.iter().all(|it| it.limiter.is_leased())
-}
+use super::request::Want;
+use crate::Error;
 
 /// Waits out the delay, if any, of requests that have been decided in this `manner`.
 pub(super) async fn until_turn(
-    requests: &[Request<'_, AsyncLimiter>],
+    requests: &[Want<'_>],
     manner: Manner,
     mut admission: Admission,
 ) -> Result<Admission, Error> {
@@ -44,9 +24,9 @@ pub(super) async fn until_turn(
         // A pause began or a limit changed while we waited, so we queue again.
         for (request, decision) in requests.iter().zip(admission.decisions.each()) {
             if let Some(receipt) = decision.receipt.filter(|_| has_turn)
-                && !request.is_emptied_by_pause(requests)
+                && !is_emptied_by_pause(request, requests)
             {
-                request.give_back(receipt.refund(&request.limiter.limit()), receipt);
+                request.undo(receipt);
             }
         }
         admission.slots.clear();
@@ -59,29 +39,8 @@ pub(super) async fn until_turn(
     Ok(admission)
 }
 
-/// [`until_turn`] for limiters without blocks, kept out of the futures of calls that need not wait.
-#[inline(never)]
-pub(super) fn hold<'a>(
-    requests: &'a [Request<'a, AsyncLimiter>],
-    decisions: DecisionList,
-) -> Detour<'a, Decisions> {
-    Box::pin(async move {
-        let admission = Admission {
-            decisions: Decisions(decisions),
-            slots: Vec::new(),
-            paused_for: 0,
-        };
-        Ok(until_turn(requests, Manner::WAIT, admission)
-            .await?
-            .decisions)
-    })
-}
-
 /// Returns how long it took, and whether it ended with a turn, to which the receipts then belong.
-pub(super) async fn queue_up(
-    requests: &[Request<'_, AsyncLimiter>],
-    admission: &mut Admission,
-) -> (u64, bool) {
+pub(super) async fn queue_up(requests: &[Want<'_>], admission: &mut Admission) -> (u64, bool) {
     let delay = admission.decisions.overall().delay;
     let mut least = admission.paused_for;
     let mut bookings = SmallVec::<[Booking<'_>; 2]>::new();
@@ -115,13 +74,4 @@ pub(super) async fn queue_up(
         }
     }
     (outcome.waited, outcome.receipts.is_some())
-}
-
-async fn is_any_paused(requests: &[Request<'_, AsyncLimiter>]) -> Result<bool, Error> {
-    for request in requests {
-        if request.is_paused().await? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }

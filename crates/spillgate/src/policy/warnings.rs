@@ -9,13 +9,15 @@ use crossbeam_utils::CachePadded;
 use http::HeaderName;
 use thread_local::ThreadLocal;
 
-use super::{Policy, Refusal, Rule};
-use crate::http::HttpRequest;
-use crate::http::client::{looks_proxied, names_client};
+use super::rules::Policy;
+use super::rules::refusal::Refusal;
+use super::rules::rule::Rule;
+use crate::web::HttpRequest;
+use crate::web::client::{looks_proxied, names_client};
 
 /// Counts something, and says when it is worth a line in the log.
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(crate) struct Tally {
     /// Each thread has its own, since every request may add to it.
     count: ThreadLocal<CachePadded<AtomicU64>>,
     last_logged: Mutex<Option<Instant>>,
@@ -26,7 +28,7 @@ impl Tally {
     /// The clock and the lock are touched only once in this many of a thread's events.
     const STRIDE: u64 = 64;
 
-    pub(super) fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.count
             .iter()
             .map(|own| own.load(Ordering::Relaxed))
@@ -34,7 +36,7 @@ impl Tally {
     }
 
     /// Counts one. Returns the total if it is time to log, which is first at a total of `first`.
-    pub(super) fn add(&self, first: u64) -> Option<u64> {
+    pub(crate) fn add(&self, first: u64) -> Option<u64> {
         let count = self.count.get_or_default();
         let own = count.load(Ordering::Relaxed) + 1;
         count.store(own, Ordering::Relaxed);
@@ -59,19 +61,18 @@ impl Tally {
 const KEEPS_HAPPENING: u64 = 10;
 
 #[derive(Debug, Default)]
-pub(super) struct Warnings {
+pub(crate) struct Warnings {
     untrusted_proxy: Tally,
     unnamed_client: Tally,
     incomplete_request: Tally,
     full_queue: Tally,
     undecidable: Tally,
-    bad_reported_cost: Tally,
 }
 
 impl Warnings {
     /// Notices a proxy whose clients are all taken for one.
     #[inline]
-    pub(super) fn watch_peer(&self, policy: &Policy, request: &HttpRequest<'_>) {
+    pub(crate) fn watch_peer(&self, policy: &Policy, request: &HttpRequest<'_>) {
         let Some(peer) = request.peer.map(|peer| peer.to_canonical()) else {
             return;
         };
@@ -100,7 +101,7 @@ impl Warnings {
         }
     }
 
-    pub(super) fn refused(&self, refusal: Refusal) {
+    pub(crate) fn refused(&self, refusal: Refusal) {
         if refusal.is_our_fault() && self.incomplete_request.add(1).is_some() {
             let mend = match refusal {
                 Refusal::NoAddress => {
@@ -115,16 +116,7 @@ impl Warnings {
         }
     }
 
-    pub(super) fn bad_reported_cost(&self, rule: &Rule, header: &HeaderName) {
-        if self.bad_reported_cost.add(1).is_some() {
-            tracing::warn!(
-                rule = rule.name,
-                "the service sent a {header} that is not a whole number up to 10^12, so the estimate stays charged"
-            );
-        }
-    }
-
-    pub(super) fn queue_is_full(&self, most: usize) {
+    pub(crate) fn queue_is_full(&self, most: usize) {
         if self.full_queue.add(1).is_some() {
             tracing::warn!(
                 "{most} requests are waiting for their turn, which is max_held; others that would have to wait are rejected"
@@ -133,14 +125,14 @@ impl Warnings {
     }
 
     /// The rules that a request met cannot be decided together. A store reports its own failures.
-    pub(super) fn undecidable(&self, error: &crate::Error) {
+    pub(crate) fn undecidable(&self, error: &crate::Error) {
         if error.is_invalid() && self.undecidable.add(1).is_some() {
             tracing::error!("requests are being refused: {error}");
         }
     }
 }
 
-pub(super) fn missing_key(tally: &Tally, rule: &Rule) {
+pub(crate) fn missing_key(tally: &Tally, rule: &Rule) {
     if let Some(total) = tally.add(KEEPS_HAPPENING) {
         let fate = if rule.rejects_missing_key {
             "refused"
@@ -154,12 +146,21 @@ pub(super) fn missing_key(tally: &Tally, rule: &Rule) {
     }
 }
 
-pub(super) fn shadow_rejected(tally: &Tally, rule: &Rule) {
+pub(crate) fn shadow_rejected(tally: &Tally, rule: &Rule) {
     if let Some(total) = tally.add(1) {
         tracing::info!(
             rule = rule.name,
             total,
             "a shadow rule would have rejected requests"
+        );
+    }
+}
+
+pub(crate) fn bad_reported_cost(tally: &Tally, rule: &Rule, header: &HeaderName) {
+    if tally.add(1).is_some() {
+        tracing::warn!(
+            rule = rule.name,
+            "the service sent a {header} that is not a whole number up to 10^12, so the estimate stays charged"
         );
     }
 }

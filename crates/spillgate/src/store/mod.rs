@@ -1,5 +1,6 @@
 //! Where usage is kept. A store makes a decision atomic, and nothing more.
 
+mod entry;
 #[cfg(feature = "hazelcast")]
 mod hazelcast;
 pub(crate) mod memory;
@@ -11,9 +12,12 @@ pub(crate) mod shared;
 #[cfg(feature = "_shared")]
 use std::sync::Arc;
 
+pub(crate) use self::entry::{Entry, Grouping, Member, decide};
+use self::memory::Terms;
 #[cfg(feature = "_shared")]
 use self::shared::{SharedStats, SharedStore, StoreBuilder};
-use crate::{AsyncLimiter, Error, Limit, MemoryStore};
+use crate::clock::block_on;
+use crate::{Decision, Error, Key, MemoryStore};
 
 /// Any store, behind the async calls. Clones share it.
 #[derive(Clone, Debug)]
@@ -21,7 +25,7 @@ pub struct Store {
     /// The store itself, or what stands in for a shared one during an outage.
     local: MemoryStore,
     #[cfg(feature = "_shared")]
-    pub(crate) shared: Option<Arc<SharedStore>>,
+    shared: Option<Arc<SharedStore>>,
 }
 
 impl Store {
@@ -30,10 +34,45 @@ impl Store {
         MemoryStore::new().into()
     }
 
-    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage,
-    /// in every process that uses the store.
-    pub fn limiter(&self, name: &str, limit: Limit) -> AsyncLimiter {
-        AsyncLimiter::on(self.clone(), self.local.limiter(name, limit))
+    #[inline(always)]
+    pub(crate) fn local(&self) -> &MemoryStore {
+        &self.local
+    }
+
+    #[inline(always)]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.local.is(&other.local)
+    }
+
+    /// The digest under which it files a key.
+    #[inline(always)]
+    #[cfg_attr(not(feature = "_shared"), allow(unused_variables))]
+    pub(crate) fn digest(&self, key: &impl Key, is_leased: bool) -> u128 {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return match is_leased {
+                true => shared.leases().digest(shared, key),
+                false => shared.digest(key),
+            };
+        }
+        self.local.digest(key).into()
+    }
+
+    /// The check, if one of this node's leases can decide it.
+    #[inline(always)]
+    #[cfg_attr(not(feature = "_shared"), allow(unused_variables))]
+    pub(crate) fn check_lease(
+        &self,
+        key: u128,
+        terms: &Terms,
+        cost: u64,
+        may_wait: bool,
+    ) -> Option<Decision> {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return shared.leases().check(key, terms, cost, may_wait);
+        }
+        None
     }
 
     /// Whether usage is kept in this process alone, so that every call but a wait is ready at once.
@@ -62,6 +101,15 @@ impl Store {
             return shared.spawn(work).await?;
         }
         work.await
+    }
+
+    /// Runs `work` without waiting for a shared store.
+    pub(crate) fn run_unattended(&self, work: impl Future<Output = ()> + Send + 'static) {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return drop(shared.spawn(work));
+        }
+        block_on(work);
     }
 
     /// Whether a degraded rejection means that the key is over its limit.
@@ -95,7 +143,7 @@ impl Store {
         StoreBuilder::default()
     }
 
-    /// Gives back what this process holds in [leases](AsyncLimiter::leased), charges what it still
+    /// Gives back what this process holds in [leases](crate::AsyncLimiter::leased), charges what it still
     /// owes from an outage, and waits until the store has both or has failed. Call it before
     /// exiting. Any later check asks the store.
     pub async fn release_leases(&self) {

@@ -281,14 +281,14 @@ fn explaining_names_rules_and_keys() {
         .from("10.0.0.1")
         .with("x-forwarded-for", "1.1.1.1");
     assert_eq!(
-        policy.explain(&sent.view()).to_string(),
+        spillgate::policy::explain(&policy, &sent.view()),
         "client: 1.1.1.1, as forwarded by 10.0.0.1\n\
          path: /api/users/7\n\
          rule api: key 1.1.1.1 (the client address, for want of header x-api-key), cost 1, against 20 per second (sliding-counter)\n\
          rule user (shadow): key 7 (path parameter id), cost 2, against 5 per minute (sliding-counter)"
     );
     assert_eq!(
-        policy.explain(&request("/%1b[2J").view()).to_string(),
+        spillgate::policy::explain(&policy, &request("/%1b[2J").view()),
         "client: 192.0.2.1\npath: /\\u{1b}[2j\nno rule applies"
     );
 }

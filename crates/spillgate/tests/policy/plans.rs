@@ -67,14 +67,14 @@ fn an_observer_sees_the_plan_and_the_parts_of_the_key() {
     let enforcer = Site::new(PLANS).gate.current();
     let observe = |sent: Sent| {
         let mut seen = String::new();
-        let verdict = now(enforcer.decide_observed(&sent.view(), Mode::Peek, |met| {
+        let matched = spillgate::policy::Match::each(enforcer.policy(), &sent.view(), |met| {
             let parts = met
                 .key()
                 .parts()
                 .map(|part| part.escape_ascii().to_string());
             seen = format!("{:?} {:?}", met.plan(), Vec::from_iter(parts));
-        }));
-        assert!(verdict.unwrap().is_allowed());
+        });
+        assert_eq!(matched, Ok(()));
         seen
     };
     assert_eq!(

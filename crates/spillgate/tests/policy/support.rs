@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Response};
 use spillgate::http::HttpRequest;
-use spillgate::policy::{Call, Counts, Gate, Mode, Outcome, Policy};
+use spillgate::policy::{Call, Counts, Gate, Match, Mode, Outcome, Policy};
 use spillgate::{Decision, ManualClock, MemoryStore};
 
 pub fn poll<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
@@ -147,9 +147,10 @@ impl Site {
     pub fn met(&self, sent: &Sent) -> Vec<(String, String)> {
         let mut met = Vec::new();
         let (enforcer, view) = (self.gate.current(), sent.view());
-        let verdict = now(enforcer.decide_observed(&view, Mode::Peek, |one| {
+        let _ = Match::each(enforcer.policy(), &view, |one| {
             met.push((one.rule().name().to_owned(), one.key().to_string()));
-        }));
+        });
+        let verdict = now(enforcer.decide_request(&view, Mode::Peek));
         assert_eq!(verdict.unwrap().rules().count(), met.len());
         met
     }

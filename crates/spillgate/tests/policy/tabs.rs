@@ -180,7 +180,7 @@ fn a_request_that_got_no_answer_is_given_back_only_if_it_never_arrived() {
         let (enforcer, sent) = (site.gate.current(), request("/"));
         let mut verdict = now(enforcer.decide_request(&sent.view(), Mode::Serve)).unwrap();
         now(verdict
-            .take_tab()
+            .take_pending()
             .unwrap()
             .unanswered(may_have_arrived, &mut HeaderMap::new()));
         assert_eq!(site.left(), left);
@@ -279,7 +279,7 @@ fn an_estimate_that_goes_back_is_not_unsettled() {
     let (enforcer, sent) = (site.gate.current(), request("/"));
     let mut verdict = now(enforcer.decide_request(&sent.view(), Mode::Serve)).unwrap();
     now(verdict
-        .take_tab()
+        .take_pending()
         .unwrap()
         .unanswered(false, &mut HeaderMap::new()));
     assert_eq!((site.left(), site.counts("r").unsettled), (5, 0));

@@ -12,6 +12,7 @@ const MODEL: &str = "
     [[rule]]
     name = 'tokens'
     limit = '10000/min'
+    settle = 'header:x-tokens'
     exempt_keys = 'staff'
     [[rule]]
     name = 'output'
@@ -73,24 +74,54 @@ fn a_ticket_settles_once_and_only_its_estimate() {
 
 #[test]
 fn a_rules_own_cost_can_be_the_estimate() {
-    let site = Site::new(&format!(
-        "{MODEL}{}",
-        rule("limit = '9000/min'\ncost = 1000")
-    ));
-    assert!(
-        site.settle(&site.ticket(&[("calls", Some(1)), ("r", None)]), 400)
-            .unwrap()
+    let site = Site::with_rule("limit = '9000/min'\ncost = 1000");
+    assert!(site.settle(&site.ticket(&[("r", None)]), 400).unwrap());
+    assert_eq!(site.remaining("r", "a"), 8600);
+}
+
+#[test]
+fn a_plain_cost_is_never_given_to_a_rule_by_a_guess() {
+    let site = Site::new(&format!("{MODEL}{}", rule("limit = '1000/min'")));
+    let ticket = site.ticket(&[("r", Some(2)), ("output", None)]);
+    assert_has(
+        &site.settle(&ticket, 400).unwrap_err().to_string(),
+        "give it by rule",
     );
-    assert_eq!(
-        [site.remaining("calls", "a"), site.remaining("r", "a")],
-        [59, 8600]
+    assert_eq!(site.remaining("r", "a"), 998);
+}
+
+#[test]
+fn a_shadow_rule_does_not_take_the_enforced_rules_cost() {
+    let trial = rule("limit = '5000/h'\nsettle = 'header:x-tokens'\nshadow = true");
+    let site = Site::new(&format!("{MODEL}{trial}"));
+    let ticket = site.ticket(&[("output", Some(3000)), ("r", Some(3000))]);
+    assert!(site.settle(&ticket, 400).unwrap());
+    assert_eq!(site.remaining("output", "a"), 9600);
+    let trial = site.gate.store().limiter(
+        "r",
+        spillgate::Limit::sliding_counter("5000/h".parse().unwrap()),
     );
+    assert_eq!(now(trial.peek("a")).unwrap().remaining(), 4600);
+}
+
+#[test]
+fn only_an_answer_that_counted_leads_to_a_ban() {
+    let logins = rule("limit = '2/h'\ncount = { status = 401 }\nban = '1day'");
+    let site = Site::new(&format!("{MODEL}{logins}"));
+    for _ in 0..2 {
+        let ticket = site.ticket(&[("r", None), ("tokens", Some(1000))]);
+        assert!(site.settle(&ticket, 400).unwrap());
+    }
+    let (policy, call) = (site.gate.current(), [Call::new("r", &["a"])]);
+    let (verdict, _) = now(policy.reserve(&call, Mode::Check)).unwrap();
+    let wait = verdict.decision().unwrap().retry_after();
+    assert_eq!(wait, Some(std::time::Duration::from_secs(3600)));
 }
 
 #[test]
 fn a_cost_that_could_be_for_either_rule_is_refused_and_the_ticket_stays_good() {
     let site = Site::new(MODEL);
-    let ticket = site.ticket(&[("tokens", Some(1000)), ("output", Some(500))]);
+    let ticket = site.ticket(&[("calls", Some(10)), ("output", Some(500))]);
     assert_has(
         &site.settle(&ticket, 400).unwrap_err().to_string(),
         "give it by rule",
@@ -102,8 +133,8 @@ fn a_cost_that_could_be_for_either_rule_is_refused_and_the_ticket_stays_good() {
             .unwrap()
     );
     assert_eq!(
-        [site.remaining("tokens", "a"), site.remaining("output", "a")],
-        [9000, 9960]
+        [site.remaining("calls", "a"), site.remaining("output", "a")],
+        [50, 9960]
     );
 }
 

@@ -8,12 +8,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
-use spillgate::policy::{Gate, HttpRequest, Match, Mode, Outcome, Policy};
-use spillgate::{ManualClock, MemoryStore};
+use spillgate::policy::{HttpRequest, Match, Policy};
 
 use super::catalogue::PART_SEPARATOR;
 use super::timeline::{put_number, take_number};
-use crate::replay::engine::ready;
 use crate::replay::input::{Entry, Field, Wanted, address};
 
 /// The first byte of a signature.
@@ -83,8 +81,6 @@ impl Gaps {
 pub struct Matcher<'a> {
     policy: &'a Policy,
     wanted: &'a Wanted,
-    /// Only ever peeked at.
-    gate: Gate,
     reads_request: bool,
     reads_credentials: Vec<bool>,
     headers: HeaderMap,
@@ -95,12 +91,10 @@ pub struct Matcher<'a> {
 impl<'a> Matcher<'a> {
     pub fn new(policy: &'a Policy, wanted: &'a Wanted) -> Self {
         let needs = policy.needs();
-        let store = MemoryStore::builder().clock(&ManualClock::new()).build();
         let rules = policy.rules().iter();
         Self {
             policy,
             wanted,
-            gate: Gate::new(policy.clone(), store.into()),
             reads_request: needs.method
                 || needs.host
                 || needs.path
@@ -246,14 +240,13 @@ impl<'a> Matcher<'a> {
         out: &mut Vec<u8>,
     ) -> anyhow::Result<()> {
         out.push(MATCHES);
-        // Where each rule's standing is written, if the verdict may yet change it.
-        let mut open = SmallVec::<[_; 8]>::new();
-        let enforcer = self.gate.current();
-        let verdict = ready(enforcer.decide_observed(&request, Mode::Peek, |met| {
+        // With no address, a request that needs one is refused by no rule, and so meets none.
+        let _ = Match::each(self.policy, &request, |met| {
             let takes_logged_key = met.lacks_key() && !logged_key.is_empty();
             let lacks_key = met.lacks_key() && !takes_logged_key;
-            open.push((!takes_logged_key).then_some(out.len()));
-            let standing = if met.is_exempt() {
+            let standing = if met.refusal().is_some() && !takes_logged_key {
+                Standing::Refusing
+            } else if met.is_exempt() {
                 Standing::Exempt
             } else {
                 Standing::Counted
@@ -274,13 +267,7 @@ impl<'a> Matcher<'a> {
                 self.write_key(met, client, &mut key);
             }
             put_text(out, &key);
-        }))?;
-        for (rule, standing) in verdict.rules().zip(open) {
-            let objects = matches!(rule.outcome, Outcome::Rejected | Outcome::ShadowRejected);
-            if let Some(at) = standing.filter(|_| objects && rule.decision.is_none()) {
-                out[at] = Standing::Refusing as u8;
-            }
-        }
+        });
         Ok(())
     }
 

@@ -3,15 +3,16 @@
 use super::line::{Line, LineId};
 use super::turn::{Place, Turn};
 use crate::algorithm::{MAX_USED, Op};
-use crate::store::memory::Item;
-use crate::{AsyncLimiter, Decision, Limit, Receipt, Request};
+use crate::limiter::{Core, Request};
+use crate::store::{Entry, Member};
+use crate::{Decision, Limit, Receipt};
 
 pub(super) struct Errand {
-    pub limiter: AsyncLimiter,
+    pub limiter: Core,
     pub line: LineId,
     pub purpose: Purpose,
     op: Op,
-    item: Item,
+    member: Member,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +41,10 @@ impl Errand {
             line: id,
             purpose,
             op,
-            item: request.waiting().filed().1,
+            member: Member {
+                is_leased: false,
+                ..request.waiting().entry().member
+            },
         }
     }
 
@@ -53,7 +57,7 @@ impl Errand {
     /// Asks when all that is booked fits the line's limit, but for the units `behind` this place.
     pub fn room(id: LineId, line: &Line, place: Place, behind: u64) -> Self {
         let mut errand = Self::new(id, line, 0, Op::Peek, Purpose::Room(place));
-        errand.item.terms.limit = Limit {
+        errand.member.item.terms.limit = Limit {
             capacity: line.limit.capacity.saturating_add(behind).min(MAX_USED),
             ..line.limit
         };
@@ -97,13 +101,8 @@ impl Errand {
 
     /// `None` if the store is away.
     pub async fn ask(&self) -> Option<Decision> {
-        #[cfg(feature = "_shared")]
-        if let Some(shared) = &self.limiter.store.shared {
-            let (key, item) = (self.line.key, self.item);
-            let member = crate::store::shared::Member { key, item };
-            let answer = shared.apply(self.op, member).await.ok();
-            return answer.filter(|answer| answer.degraded == self.line.degraded);
-        }
-        Some(self.limiter.local.store().apply(self.op, &self.item))
+        let (store, member) = (self.limiter.store(), self.member);
+        let answer = Entry { store, member }.apply(self.op).await.ok();
+        answer.filter(|answer| answer.degraded == self.line.degraded)
     }
 }

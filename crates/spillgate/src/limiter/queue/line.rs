@@ -5,7 +5,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::errand::Errand;
 use super::turn::{Fit, Place, Turn};
-use crate::{AsyncLimiter, Limit, Limiter, Refill};
+use crate::limiter::Core;
+use crate::{Limit, Refill};
 
 /// Stands for the waiter in the place of a spare turn, which so comes after the others of its entry.
 const NOBODY: u64 = u64::MAX;
@@ -30,8 +31,8 @@ pub(super) struct LineId {
 }
 
 impl LineId {
-    pub fn usage_of(limiter: &Limiter) -> (usize, u64) {
-        let within_store = std::ptr::from_ref(limiter.store().clock());
+    pub fn usage_of(limiter: &Core) -> (usize, u64) {
+        let within_store = std::ptr::from_ref(limiter.clock());
         (within_store.addr(), limiter.terms().identity)
     }
 
@@ -43,7 +44,7 @@ impl LineId {
 
 pub(super) struct Line {
     /// That of its newest waiter: its way to the store, and the one whose changes it follows.
-    pub limiter: AsyncLimiter,
+    pub limiter: Core,
     /// The limit that its turns were booked under.
     pub limit: Limit,
     /// The places of the turns that waiters have.
@@ -76,7 +77,7 @@ pub(super) struct Choice {
 }
 
 impl Line {
-    pub fn new(limiter: AsyncLimiter, limit: Limit) -> Self {
+    pub fn new(limiter: Core, limit: Limit) -> Self {
         Self {
             limiter,
             limit,

@@ -29,11 +29,12 @@ use self::errand::Errand;
 use self::line::LineId;
 use self::schedule::Schedule;
 use crate::clock::{Clock, Sleep};
-use crate::{AsyncLimiter, Decision, Limit, Limiter, Receipt, Request};
+use crate::limiter::{Core, request::Want};
+use crate::{Decision, Limit, Receipt};
 
 /// All who wait on one clock. One set can span stores, so this cannot belong to a store.
 #[derive(Default)]
-pub(crate) struct Queues(Mutex<Locked>);
+struct Queues(Mutex<Locked>);
 
 #[derive(Default)]
 struct Locked {
@@ -44,7 +45,7 @@ struct Locked {
 
 /// What a store charged one key of one limit, for a turn that is still to come.
 pub(super) struct Booking<'a> {
-    pub request: Request<'a, AsyncLimiter>,
+    pub request: Want<'a>,
     pub limit: Limit,
     pub decision: Decision,
 }
@@ -52,15 +53,15 @@ pub(super) struct Booking<'a> {
 impl Booking<'_> {
     fn line(&self) -> LineId {
         LineId {
-            usage: LineId::usage_of(&self.request.limiter.local),
+            usage: LineId::usage_of(self.request.limiter),
             key: self.request.key,
             degraded: self.decision.degraded,
             terms: LineId::terms_of(&self.limit),
         }
     }
 
-    pub fn is_for(&self, request: &Request<'_, AsyncLimiter>) -> bool {
-        let usage = |request: &Request<'_, AsyncLimiter>| LineId::usage_of(&request.limiter.local);
+    pub fn is_for(&self, request: &Want<'_>) -> bool {
+        let usage = |request: &Want<'_>| LineId::usage_of(request.limiter);
         self.request.key == request.key && usage(&self.request) == usage(request)
     }
 }
@@ -101,8 +102,8 @@ pub(super) async fn wait(
 
 /// Tells the waiters of `old` that it is about to have `limit`, or to give way to a `successor`
 /// that has it.
-pub(super) fn change_limit(old: &Limiter, successor: Option<&AsyncLimiter>, limit: Limit) {
-    change(old.store().clock(), |it, now| {
+pub(super) fn change_limit(old: &Core, successor: Option<&Core>, limit: Limit) {
+    change(old.clock(), |it, now| {
         it.schedule.change_limit(old, successor, limit, now);
     });
 }
@@ -117,8 +118,7 @@ fn change<R>(clock: &Clock, edit: impl FnOnce(&mut Locked, u64) -> R) -> R {
 
 fn run(clock: &Clock, mut errands: VecDeque<Errand>) {
     while let Some(errand) = errands.pop_front() {
-        #[cfg(feature = "_shared")]
-        let shared = errand.limiter.store.shared.clone();
+        let store = errand.limiter.store().clone();
         let mut trip = Box::pin(async move { (errand.ask().await, errand) });
         // Memory answers at once. A shared store is sent the errand before any later call.
         if let Poll::Ready((answer, errand)) =
@@ -128,14 +128,11 @@ fn run(clock: &Clock, mut errands: VecDeque<Errand>) {
                 it.schedule.hear(&errand, answer, now)
             });
         } else {
-            #[cfg(feature = "_shared")]
-            if let Some(shared) = shared {
-                let clock = clock.clone();
-                drop(shared.spawn(async move {
-                    let (answer, errand) = trip.await;
-                    change(&clock, |it, now| it.schedule.hear(&errand, answer, now));
-                }));
-            }
+            let clock = clock.clone();
+            store.run_unattended(async move {
+                let (answer, errand) = trip.await;
+                change(&clock, |it, now| it.schedule.hear(&errand, answer, now));
+            });
         }
     }
 }
@@ -148,7 +145,7 @@ fn under_lock<R>(
     static ON_SYSTEM_CLOCK: LazyLock<Queues> = LazyLock::new(Queues::default);
     let queues = match clock {
         Clock::System(_) => &ON_SYSTEM_CLOCK,
-        Clock::Manual(clock) => clock.queues(),
+        Clock::Manual(clock) => clock.attached(),
     };
     let mut locked = queues.0.lock().unwrap_or_else(PoisonError::into_inner);
     let now = clock.now();

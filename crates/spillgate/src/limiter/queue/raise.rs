@@ -4,23 +4,18 @@ use super::errand::Errand;
 use super::line::{Line, LineId};
 use super::schedule::Schedule;
 use super::turn::Turn;
-use crate::{AsyncLimiter, Limit, Limiter};
+use crate::Limit;
+use crate::limiter::Core;
 
 impl Schedule {
     /// `old` is about to have `limit`, or to give way to a `successor` that has it.
-    pub fn change_limit(
-        &mut self,
-        old: &Limiter,
-        successor: Option<&AsyncLimiter>,
-        limit: Limit,
-        now: u64,
-    ) {
+    pub fn change_limit(&mut self, old: &Core, successor: Option<&Core>, limit: Limit, now: u64) {
         let first = LineId {
             usage: LineId::usage_of(old),
             ..LineId::default()
         };
         let lines = (self.lines.range(first..)).take_while(|(id, _)| id.usage == first.usage);
-        let own = lines.filter(|(_, line)| line.limiter.local.is(old));
+        let own = lines.filter(|(_, line)| line.limiter.is(old));
         for id in Vec::from_iter(own.map(|(id, _)| *id)) {
             let Some(line) = self.lines.get_mut(&id) else {
                 continue;

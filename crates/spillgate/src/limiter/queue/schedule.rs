@@ -110,7 +110,7 @@ impl Schedule {
             let (id, limit) = (booking.line(), booking.limit);
             let limiter = booking.request.limiter;
             let line = (self.lines.entry(id)).or_insert_with(|| Line::new(limiter.clone(), limit));
-            if !line.limiter.local.is(&limiter.local) {
+            if !line.limiter.is(limiter) {
                 line.limiter = limiter.clone();
             }
             let cost = booking.request.cost;

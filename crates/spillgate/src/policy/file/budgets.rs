@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::node::{Node, Parsed};
-use crate::http::DEFAULT_MAX_PAUSE;
-use crate::policy::key::KeySource;
-use crate::policy::rule::{Rule, Statuses};
-use crate::policy::words::quoted;
+use crate::policy::rules::key::KeySource;
+use crate::policy::rules::rule::{Rule, Statuses};
+use crate::policy::rules::words::quoted;
+use crate::web::DEFAULT_MAX_PAUSE;
 use crate::{Limit, Rate, parse_duration};
 
 /// Reads them into `rule`, whose limits and plans are known.

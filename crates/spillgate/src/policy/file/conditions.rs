@@ -3,11 +3,11 @@
 use http::header::{HeaderName, UPGRADE};
 
 use super::node::{Node, Parsed, Value};
-use crate::policy::conditions::{Conditions, ValueTest};
-use crate::policy::descriptors::DescriptorConditions;
-use crate::policy::key::header_name;
-use crate::policy::path::Pattern;
-use crate::policy::words::{closest, quoted};
+use crate::policy::rules::conditions::{Conditions, ValueTest};
+use crate::policy::rules::descriptors::DescriptorConditions;
+use crate::policy::rules::key::header_name;
+use crate::policy::rules::path::Pattern;
+use crate::policy::rules::words::{closest, quoted};
 
 pub(super) const FIELDS: [&str; 8] = [
     "method",

@@ -15,8 +15,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use self::node::{Fault, Node, Parsed};
-use super::collisions::first_collision;
-use super::{Network, Policy, Rule, Settings};
+use super::rules::collisions::first_collision;
+use super::rules::rule::Rule;
+use super::rules::{Policy, Settings};
+use crate::web::Network;
 use crate::{Error, Limit};
 
 const OWN_FIELDS: [&str; 7] = [
@@ -264,7 +266,7 @@ impl PolicyFile {
         let trusted: Vec<Network> = self.root.parse_all("trusted_proxies")?;
         let example = match &trusted[..] {
             [] => "10.0.0.5".to_owned(),
-            _ => super::words::list(&trusted, "\", \""),
+            _ => super::rules::words::list(&trusted, "\", \""),
         };
         Err(table.get(field).unwrap_or(table).fault(format!(
             "any client can send {header}, so say whose is believed: above the first [[rule]], add header_proxies = [\"{example}\"], listing only proxies that set or remove {header} on every request"

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use toml::de::{DeTable, DeValue};
 
-use crate::policy::words::{quoted, suggest};
+use crate::policy::rules::words::{quoted, suggest};
 
 /// Something wrong at a byte offset of the file.
 pub(super) struct Fault {

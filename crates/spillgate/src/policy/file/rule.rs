@@ -4,11 +4,11 @@ use http::HeaderName;
 
 use super::node::{Node, Parsed, Value};
 use super::{budgets, conditions, limits};
-use crate::http::Network;
 use crate::limit::choose;
-use crate::policy::key::{KeySource, header_name};
-use crate::policy::rule::{Cost, Rule, Tier};
-use crate::policy::words::{quoted, suggest};
+use crate::policy::rules::key::{KeySource, header_name};
+use crate::policy::rules::rule::{Cost, Rule, Tier};
+use crate::policy::rules::words::{quoted, suggest};
+use crate::web::Network;
 use crate::{Algorithm, Limit, parse_duration};
 
 pub(super) const FIELDS: [&str; 25] = [
@@ -46,7 +46,7 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
             Limit::parse(text, None, None).is_ok() || text.eq_ignore_ascii_case("unlimited")
         };
         let names = FIELDS.into_iter().chain(["rate"]);
-        crate::policy::words::closest(&field.name, names).is_none()
+        crate::policy::rules::words::closest(&field.name, names).is_none()
             && field.items().iter().any(|item| {
                 item.text().is_ok_and(is_limit)
                     || item.get("rate").or(item.get("concurrency")).is_some()

@@ -30,7 +30,7 @@ use self::sweeper::Sweeper;
 use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
-use crate::{Decision, Key, Limit, Limiter, ManualClock};
+use crate::{Decision, Key, Limit, ManualClock};
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
 const MIN_BYTES: usize = 16 << 10;
@@ -154,11 +154,6 @@ impl MemoryStore {
         }
     }
 
-    /// A limiter on this store. Limiters of the same name, algorithm and period share their usage.
-    pub fn limiter(&self, name: &str, limit: Limit) -> Limiter {
-        Limiter::on(self.clone(), name.into(), limit)
-    }
-
     /// What the store holds now.
     pub fn stats(&self) -> MemoryStats {
         MemoryStats {
@@ -172,6 +167,7 @@ impl MemoryStore {
         &self.0.clock
     }
 
+    #[inline(always)]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

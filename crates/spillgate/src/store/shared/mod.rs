@@ -28,12 +28,12 @@ use self::digest::Digester;
 use self::gather::Gatherer;
 #[cfg(feature = "redis")]
 pub(super) use self::gather::within;
-pub(crate) use self::lease::Leases;
+use self::lease::Leases;
 pub use self::outage::OnStoreError;
 use self::outcome::NoAnswer;
 use self::remembered::{Asked, Remembered};
 use self::wire::{Answers, Call, Job, StateKey};
-use super::memory::Item;
+use super::{Grouping, Member};
 use crate::algorithm::Op;
 use crate::decision::DecisionList;
 use crate::{Decision, Error, Key, MemoryStore, Receipt};
@@ -79,15 +79,6 @@ impl From<Failure> for Error {
             Failure::KeysApart => Self::store("the store is moving keys between its servers"),
         }
     }
-}
-
-/// One request, as a shared store files it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Member {
-    /// The key's digest.
-    pub key: u128,
-    /// The same request, for the local store that stands in during an outage.
-    pub item: Item,
 }
 
 impl Member {
@@ -165,13 +156,32 @@ impl SharedStore {
         self.local.clock().now()
     }
 
-    /// One operation on one key.
-    pub async fn apply(&self, op: Op, member: Member) -> Result<Decision, Error> {
-        if !matches!(op, Op::Check | Op::Peek) {
-            // Boxed, to keep the future of a plain check small.
-            return Box::pin(self.adjust(op, member)).await;
-        }
+    /// See [`store::decide`](super::decide). The rarer ways are boxed, to keep the future small.
+    pub async fn decide(
+        &self,
+        op: Op,
+        members: &[Member],
+        grouping: Grouping,
+    ) -> Result<DecisionList, Error> {
+        let is_leased = members.iter().any(|member| member.is_leased);
+        Ok(match (grouping, members) {
+            (Grouping::Each, _) if is_leased => {
+                Box::pin(self.check_batch_leased(members)).await.into()
+            }
+            (Grouping::Each, _) => Box::pin(self.check_batch(members)).await.into(),
+            (_, [member]) => smallvec![self.decide_one(op, *member).await?],
+            _ if is_leased => Box::pin(self.decide_leased(op, members)).await,
+            _ => self.decide_all(op, members).await,
+        })
+    }
+
+    pub async fn decide_one(&self, op: Op, member: Member) -> Result<Decision, Error> {
         let members = slice::from_ref(&member);
+        if !matches!(op, Op::Check | Op::Peek) {
+            return Box::pin(self.adjust(op, member)).await;
+        } else if member.is_leased {
+            return Ok(Box::pin(self.decide_leased(op, members)).await[0]);
+        }
         let asked = match self.remembered.recall(members, self.now()) {
             Ok(rejection) => return Ok(rejection[0]),
             Err(asked) => asked,
@@ -258,7 +268,7 @@ impl SharedStore {
         let op = match (self.gatherer.can_reach(&member), receipt.degraded) {
             (true, false) => Op::Renew(receipt),
             (true, true) => {
-                self.give_back(member, Op::Refund(Some(receipt)), true);
+                self.give_back(member, Op::Refund(Some(receipt)));
                 Op::Renew(Receipt::NONE)
             }
             (false, true) => return Ok(self.gatherer.fallback.apply(Op::Renew(receipt), &member)),
@@ -281,14 +291,14 @@ impl SharedStore {
                 true => Op::Cancel(receipt),
                 false => receipt.refund(limit),
             };
-            self.give_back(member, op, receipt.degraded);
+            self.give_back(member, op);
         }
     }
 
     /// Refunds or cancels a charge, without waiting for the store.
-    pub fn give_back(&self, member: Member, op: Op, was_charged_locally: bool) {
+    pub fn give_back(&self, member: Member, op: Op) {
         self.remembered.forget(&member);
-        if was_charged_locally {
+        if matches!(op, Op::Refund(Some(receipt)) | Op::Cancel(receipt) if receipt.degraded) {
             let _ = self.gatherer.give_back_own(op, &member);
         } else {
             self.gatherer.give_back(op, member);
@@ -313,7 +323,7 @@ impl SharedStore {
     }
 
     /// Checks or peeks at distinct keys, all or nothing.
-    pub async fn decide_all(&self, op: Op, members: &[Member]) -> DecisionList {
+    async fn decide_all(&self, op: Op, members: &[Member]) -> DecisionList {
         let now = self.now();
         let asked = match self.remembered.recall(members, now) {
             Ok(rejection) => return rejection,
@@ -378,7 +388,7 @@ impl SharedStore {
     }
 
     /// Checks independent requests, in order.
-    pub async fn check_batch(&self, members: &[Member]) -> Vec<Decision> {
+    async fn check_batch(&self, members: &[Member]) -> Vec<Decision> {
         let mut decisions = vec![Decision::default(); members.len()];
         // One piece after another, since two calls in flight could overtake each other.
         let pieces = members

@@ -48,6 +48,7 @@ pub(crate) struct Leases {
 
 impl SharedStore {
     /// Made on first use, so that a store with no leased limit spends nothing on them.
+    #[inline(always)]
     pub fn leases(&self) -> &Arc<Leases> {
         self.leases.get_or_init(|| {
             // A quarter of the cap in all. The stand-in for outages has whatever they leave.

@@ -18,18 +18,16 @@ use crate::store::shared::{Member, Members, SharedStore};
 type Local = SmallVec<[Option<(Decision, Lease)>; 2]>;
 
 impl SharedStore {
-    /// As [`decide_all`](Self::decide_all). `is_leased` takes a member's index.
-    pub async fn decide_leased(
+    /// As [`decide_all`](Self::decide_all).
+    pub(in crate::store::shared) async fn decide_leased(
         &self,
         op: Op,
         members: &[Member],
-        is_leased: impl Fn(usize) -> bool,
     ) -> DecisionList {
-        let leases = self.leases();
+        let (leases, is_leased) = (self.leases(), |index: usize| members[index].is_leased);
         // A leaky bucket's turn may come after any lease has ended.
         let has_queue = members.iter().any(|it| it.item.terms.limit.is_leaky());
-        if !has_queue && let Some(decisions) = self.decide_by_leases(op, members, &is_leased).await
-        {
+        if !has_queue && let Some(decisions) = self.decide_by_leases(op, members).await {
             return decisions;
         }
         let asked = leases.now();
@@ -43,7 +41,7 @@ impl SharedStore {
                 |(index, it): (_, &Decision)| is_leased(index) || it.is_allowed();
             if !all_allowed(&decisions)
                 && decisions.iter().enumerate().all(is_leased_or_had_room)
-                && let Some(second) = self.decide_by_leases(op, members, &is_leased).await
+                && let Some(second) = self.decide_by_leases(op, members).await
                 && all_allowed(&second)
             {
                 return second;
@@ -54,14 +52,9 @@ impl SharedStore {
 
     /// Sets permits aside, and asks the store for the other members. `None`, with nothing charged,
     /// if the whole set must go there.
-    async fn decide_by_leases(
-        &self,
-        op: Op,
-        members: &[Member],
-        is_leased: impl Fn(usize) -> bool,
-    ) -> Option<DecisionList> {
-        let leases = self.leases();
-        let needs_store = !(0..members.len()).all(&is_leased);
+    async fn decide_by_leases(&self, op: Op, members: &[Member]) -> Option<DecisionList> {
+        let (leases, is_leased) = (self.leases(), |index: usize| members[index].is_leased);
+        let needs_store = !(0..members.len()).all(is_leased);
         let each = members.iter().enumerate().map(|(index, member)| {
             let want = Want {
                 cost: member.item.cost,
@@ -133,15 +126,14 @@ impl SharedStore {
         }
     }
 
-    /// As [`check_batch`](Self::check_batch). `is_leased` takes a member's index.
-    pub async fn check_batch_leased(
+    /// As [`check_batch`](Self::check_batch).
+    pub(in crate::store::shared) async fn check_batch_leased(
         &self,
         members: &[Member],
-        is_leased: impl Fn(usize) -> bool,
     ) -> Vec<Decision> {
-        let leases = self.leases();
+        let (leases, is_leased) = (self.leases(), |index: usize| members[index].is_leased);
         let from_lease = |index: usize| {
-            let Member { key, item } = &members[index];
+            let Member { key, item, .. } = &members[index];
             let check = || leases.check(*key, &item.terms, item.cost, item.patience.room > 0);
             is_leased(index).then(check).flatten()
         };

@@ -168,7 +168,11 @@ impl Scenario {
         Node {
             table: Table::new(1 << 14, memory.clone()),
             fallback: Fallback::new(self.policy, memory),
-            member: Member { key: 1, item },
+            member: Member {
+                key: 1,
+                item,
+                is_leased: true,
+            },
             clock,
             offset: random.u64(..START),
             speed: 1.0 + self.trouble.drift * (2.0 * random.f64() - 1.0),

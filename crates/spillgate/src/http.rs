@@ -1,0 +1,15 @@
+//! HTTP on both sides of a decision: who sent the request, and what the answer says.
+#![cfg_attr(feature = "tower", doc = "")]
+#![cfg_attr(
+    feature = "tower",
+    doc = "To protect a tower service, start at [`RateLimitLayer`]; to pace a client, at [`PacingLayer`]."
+)]
+
+#[cfg(feature = "tower")]
+pub use crate::layers::{
+    NoTurn, Pacing, PacingLayer, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture,
+};
+pub use crate::web::{HeaderStyle, HttpRequest, Network, RateLimitHeaders, Rejection};
+// For the binary.
+#[doc(hidden)]
+pub use crate::web::{parse_retry_after, problem};

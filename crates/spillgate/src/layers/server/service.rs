@@ -1,0 +1,290 @@
+//! The service that the layer makes, and its future.
+
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use axum::extract::OriginalUri;
+use bytes::Bytes;
+
+use http::{HeaderMap, Request, Response};
+use http_body::Body;
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{RateLimitLayer, ResponseBody, Shared};
+use crate::policy::{ActivePolicy, Mode, Pending, Policy};
+use crate::web::request::CustomKey;
+use crate::web::{HttpRequest, RateLimitHeaders, Rejection};
+
+/// A service behind a [`RateLimitLayer`].
+#[derive(Clone, Debug)]
+pub struct RateLimit<S> {
+    inner: S,
+    layer: RateLimitLayer,
+}
+
+impl<S> RateLimit<S> {
+    pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
+        Self { inner, layer }
+    }
+}
+
+/// What to do with the service's response, or the response to send in its place.
+type Answer = Result<Report, Box<Response<Bytes>>>;
+
+impl<S, B, R> Service<Request<B>> for RateLimit<S>
+where
+    S: Service<Request<B>, Response = Response<R>> + Clone,
+    R: Body<Data = Bytes> + Send + 'static,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, B>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let shared = &self.layer.shared;
+        let mut caller = Caller {
+            peer: self.layer.peer_of(request.extensions()),
+            key: None,
+            plan: None,
+        };
+        if shared.key.is_some() || shared.plan.is_some() {
+            let (head, body) = request.into_parts();
+            caller.key = shared.key.as_ref().map(|key| key(&head));
+            caller.plan = shared.plan.as_ref().and_then(|plan| plan(&head));
+            request = Request::from_parts(head, body);
+        }
+        let policy = shared.gate.current();
+        if policy.is_immediate {
+            let answer = ready_now(shared.decide(&policy, &caller.view(&request, policy.policy())));
+            let state = State::after(answer, &mut self.inner, request);
+            return ResponseFuture { state };
+        }
+        let (head, body) = request.into_parts();
+        let (head, shared) = (Request::from_parts(head, ()), Arc::clone(shared));
+        // This instance is the one that was polled ready, so it goes with the request.
+        let spare = self.inner.clone();
+        let state = State::Deciding {
+            decision: Box::pin(async move {
+                let answer = shared
+                    .decide(&policy, &caller.view(&head, policy.policy()))
+                    .await;
+                (answer, head)
+            }),
+            waiting: Some((std::mem::replace(&mut self.inner, spare), body)),
+        };
+        ResponseFuture { state }
+    }
+}
+
+/// Runs a future that never waits, in place.
+#[inline(always)]
+fn ready_now<F: Future>(future: F) -> F::Output {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => unreachable!("a memory store answers at the first poll"),
+    }
+}
+
+/// What the program knows of a request beyond its head.
+struct Caller {
+    peer: Option<IpAddr>,
+    /// The outer `None` means that there is no custom key function.
+    key: Option<Option<String>>,
+    plan: Option<String>,
+}
+
+impl Caller {
+    #[inline(always)]
+    fn view<'a, B>(&'a self, request: &'a Request<B>, policy: &Policy) -> HttpRequest<'a> {
+        let mut view = HttpRequest::from_http(request, self.peer);
+        // A nested router strips its prefix, but rules are written for the path that clients send.
+        if policy.matches_paths
+            && let Some(OriginalUri(uri)) = request.extensions().get()
+        {
+            view.path = uri.path().as_bytes();
+        }
+        view.custom_key = match self.key.as_ref().map(Option::as_deref) {
+            None => CustomKey::NotUsed,
+            Some(None | Some("")) => CustomKey::Missing,
+            Some(Some(key)) => CustomKey::Found(key),
+        };
+        view.custom_plan = self.plan.as_deref();
+        view
+    }
+}
+
+impl Shared {
+    #[inline(always)]
+    async fn decide(&self, policy: &ActivePolicy, request: &HttpRequest<'_>) -> Answer {
+        let mut verdict = policy.blank_verdict();
+        let rejection = match policy.enforce(request, Mode::Serve, &mut verdict).await {
+            Ok(()) => verdict.rejection(),
+            Err(error) => Some(error.into()),
+        };
+        match (rejection, verdict.take_pending()) {
+            (None, None) => Ok(Report::Headers(verdict.headers())),
+            (None, pending) => Ok(Report::Pending(pending)),
+            (Some(rejection), _) => {
+                let headers = request.headers.expect("it is the view of a whole request");
+                Err(Box::new(self.response_to(rejection, headers)))
+            }
+        }
+    }
+
+    fn response_to(&self, rejection: Rejection, request: &HeaderMap) -> Response<Bytes> {
+        let Some(reject) = &self.reject else {
+            return rejection.into_response_to(request);
+        };
+        let mut response = reject(&rejection);
+        rejection.headers().apply(response.headers_mut());
+        response
+    }
+}
+
+pin_project! {
+    /// The future of a [`RateLimit`] service. Dropping it while the request is held gives the
+    /// request's turn back.
+    pub struct ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        #[pin]
+        state: State<S, B>,
+    }
+}
+
+pin_project! {
+    #[project = Projected]
+    enum State<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        Deciding {
+            decision: Pin<Box<dyn Future<Output = (Answer, Request<()>)> + Send>>,
+            waiting: Option<(S, B)>,
+        },
+        Admitted {
+            #[pin]
+            response: S::Future,
+            report: Report,
+        },
+        Settling {
+            work: Pin<Box<dyn Future<Output = (HeaderMap, Option<Pending>)> + Send>>,
+            response: Option<Box<S::Response>>,
+        },
+        Rejected {
+            response: Box<Response<Bytes>>,
+        },
+    }
+}
+
+/// What to tell an admitted client.
+enum Report {
+    Headers(RateLimitHeaders),
+    /// It gives the headers once it has seen the response.
+    Pending(Option<Pending>),
+}
+
+impl<S: Service<Request<B>>, B> State<S, B> {
+    #[inline(always)]
+    fn after(answer: Answer, service: &mut S, request: Request<B>) -> Self {
+        match answer {
+            Ok(report) => Self::Admitted {
+                response: service.call(request),
+                report,
+            },
+            Err(response) => Self::Rejected { response },
+        }
+    }
+
+    #[inline(never)]
+    fn poll_decision(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        if let Projected::Deciding { decision, waiting } = self.as_mut().project() {
+            let (answer, head) = ready!(decision.as_mut().poll(cx));
+            let (mut service, body) = waiting.take().expect("a decision comes once");
+            self.set(Self::after(answer, &mut service, head.map(|()| body)));
+        }
+        Poll::Ready(())
+    }
+}
+
+impl<S, B, R> Future for ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    R: Body<Data = Bytes> + Send + 'static,
+{
+    type Output = Result<Response<ResponseBody<R>>, S::Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = self.project().state;
+        if matches!(*state, State::Deciding { .. }) {
+            ready!(state.as_mut().poll_decision(cx));
+        }
+        if let Projected::Admitted { response, report } = state.as_mut().project() {
+            let mut response = ready!(response.poll(cx))?;
+            let headers = response.headers_mut();
+            match report {
+                Report::Headers(own) => std::mem::take(own).apply(headers),
+                Report::Pending(pending) => {
+                    let settling =
+                        State::settling(pending.take().expect("it is shown once"), response);
+                    state.set(settling);
+                    return state.poll_own_answer(cx);
+                }
+            }
+            return Poll::Ready(Ok(response.map(|body| ResponseBody::passed(body, None))));
+        }
+        state.poll_own_answer(cx)
+    }
+}
+
+impl<S, B, R> State<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    R: Body<Data = Bytes> + Send + 'static,
+{
+    #[inline(never)]
+    fn settling(pending: Pending, mut response: Response<R>) -> Self {
+        let (status, has_body) = (response.status(), !response.body().is_end_stream());
+        let mut headers = std::mem::take(response.headers_mut());
+        Self::Settling {
+            work: Box::pin(async move {
+                let pending = pending.answered(status, &mut headers, has_body).await;
+                (headers, pending)
+            }),
+            response: Some(Box::new(response)),
+        }
+    }
+
+    /// Polls a state in which the service has no more part.
+    #[inline]
+    fn poll_own_answer(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResponseBody<R>>, S::Error>> {
+        match self.project() {
+            Projected::Settling { work, response } => {
+                let (headers, pending) = ready!(work.as_mut().poll(cx));
+                let mut response = *response.take().expect("a response comes once");
+                *response.headers_mut() = headers;
+                Poll::Ready(Ok(
+                    response.map(|body| ResponseBody::answered(body, pending))
+                ))
+            }
+            Projected::Rejected { response } => Poll::Ready(Ok(
+                std::mem::take(&mut **response).map(ResponseBody::rejected)
+            )),
+            _ => unreachable!("the decision and the service's response have come"),
+        }
+    }
+}

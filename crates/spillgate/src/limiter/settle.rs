@@ -1,0 +1,209 @@
+//! Charging an estimate, and correcting it once the real cost is known.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use super::admit::{Manner, admit};
+use super::request::{Request, Want};
+use super::{AsyncLimiter, Core, Limiter};
+use crate::algorithm::Op;
+use crate::clock::Clock;
+use crate::{Decision, Error, Receipt};
+
+/// A charge whose real cost is not yet known. Settle it once; if it is dropped, it stays charged.
+///
+/// ```
+/// use spillgate::{Limit, Limiter, Rate};
+///
+/// let tokens = Limiter::new(Limit::sliding_counter(Rate::per_minute(10_000)));
+/// let reservation = tokens.reserve("alice", 1000)?;
+/// if reservation.is_allowed() {
+///     let used = 400;
+///     assert_eq!(reservation.settle(used), 9600);
+/// }
+/// # Ok::<(), spillgate::Error>(())
+/// ```
+///
+/// If the call cost less than its estimate, the key ends up as if the real cost had been charged
+/// in the first place. An excess is charged at the time of settling, into debt if need be. To
+/// count only failures, reserve 1 and settle at 0 on success.
+#[derive(Debug)]
+#[must_use = "the request may have been rejected"]
+pub struct Reservation<'a, L = Limiter> {
+    limiter: Cow<'a, Core>,
+    key: u128,
+    estimate: u64,
+    decision: Decision,
+    calls: PhantomData<L>,
+}
+
+impl<'a, L> Reservation<'a, L> {
+    #[inline(always)]
+    pub(super) fn new(request: Want<'a>, decision: Decision) -> Self {
+        Self {
+            limiter: Cow::Borrowed(request.limiter),
+            key: request.key,
+            estimate: request.cost,
+            decision,
+            calls: PhantomData,
+        }
+    }
+
+    /// Whether the estimate was admitted and charged.
+    pub fn is_allowed(&self) -> bool {
+        self.decision.is_allowed()
+    }
+
+    /// The decision on the estimate or, in a set, on all of them as one.
+    pub fn decision(&self) -> Decision {
+        Decision {
+            receipt: None,
+            ..self.decision
+        }
+    }
+
+    /// The same reservation, no longer borrowed from its limiter, so that it can move into a spawned
+    /// task or a response's body.
+    pub fn into_owned(self) -> Reservation<'static, L> {
+        Reservation {
+            limiter: Cow::Owned(self.limiter.into_owned()),
+            key: self.key,
+            estimate: self.estimate,
+            decision: self.decision,
+            calls: PhantomData,
+        }
+    }
+
+    /// The request that was charged, and the cost to settle it at.
+    #[inline(always)]
+    fn at(&self, cost: u64) -> (Want<'_>, u64) {
+        let request = Request::new(&*self.limiter, self.key).cost(self.estimate);
+        (
+            request,
+            if self.is_allowed() {
+                cost
+            } else {
+                self.estimate
+            },
+        )
+    }
+}
+
+impl Reservation<'_> {
+    /// Corrects the charge to `cost`, and returns what then remains of its limit. A reservation
+    /// that was rejected charges nothing.
+    #[inline]
+    pub fn settle(self, cost: u64) -> u64 {
+        let (request, cost) = self.at(cost);
+        remaining_in_memory(request, self.decision.receipt, cost)
+    }
+}
+
+impl Reservation<'_, AsyncLimiter> {
+    /// Corrects the charge to `cost`, and returns what then remains of its limit. A reservation
+    /// that was rejected charges nothing.
+    ///
+    /// # Errors
+    /// If the store took the call but did not answer it. The estimate may then stay charged.
+    #[inline]
+    pub async fn settle(self, cost: u64) -> Result<u64, Error> {
+        let (request, cost) = self.at(cost);
+        if self.limiter.store().is_memory() {
+            return Ok(remaining_in_memory(request, self.decision.receipt, cost));
+        }
+        Ok(match settle(request, self.decision.receipt, cost).await? {
+            Some(decision) => decision.remaining,
+            None => request.cost(0).entry().apply(Op::Peek).await?.remaining,
+        })
+    }
+}
+
+/// The request as an estimate, which `limiter` will be asked to settle.
+#[inline(always)]
+pub(super) fn estimate<'a, L>(
+    request: Request<'a, L>,
+    limiter: &Core,
+) -> Result<Request<'a, L>, Error> {
+    limiter.limit().ensure_settleable()?;
+    Ok(request.estimate(true))
+}
+
+pub(super) async fn reserve_all<L, const N: usize>(
+    mut requests: [Want<'_>; N],
+) -> Result<[Reservation<'_, L>; N], Error> {
+    for request in &mut requests {
+        *request = estimate(*request, request.limiter)?;
+    }
+    let decisions = admit(&requests, Manner::CHECK).await?.decisions;
+    Ok(std::array::from_fn(|index| {
+        let receipt = decisions.each()[index].receipt;
+        Reservation::new(
+            requests[index],
+            Decision {
+                receipt,
+                ..decisions.overall()
+            },
+        )
+    }))
+}
+
+/// What turns the charge of `request` into one of `cost`: a refund of so many units, then a charge
+/// of so many. A refund of none takes away the mark that a token bucket keeps for an estimate.
+#[inline(always)]
+fn corrections(request: Want<'_>, receipt: Option<Receipt>, cost: u64) -> (Option<(u64, Op)>, u64) {
+    let rest = request.cost.saturating_sub(cost);
+    let receipt = receipt.filter(|receipt| rest > 0 || receipt.is_marked);
+    let refund = receipt.map(|receipt| (rest, receipt.refund(&request.limiter.limit())));
+    (refund, cost.saturating_sub(request.cost))
+}
+
+/// Corrects the charge of `request` to `cost`. Returns the key's standing, unless it is unchanged.
+pub(crate) async fn settle(
+    request: Want<'_>,
+    receipt: Option<Receipt>,
+    cost: u64,
+) -> Result<Option<Decision>, Error> {
+    let (refund, excess) = corrections(request, receipt, cost);
+    let (units, op) = match refund {
+        Some((rest @ 1.., refund)) => (rest, refund),
+        _ => {
+            refund.inspect(|(_, unmark)| request.cost(0).entry().give_back(*unmark));
+            (excess, Op::Charge { delay: 0 })
+        }
+    };
+    match units {
+        0 => Ok(None),
+        _ => request.cost(units).entry().apply(op).await.map(Some),
+    }
+}
+
+/// [`settle`] with no future to build.
+#[inline(always)]
+fn remaining_in_memory(request: Want<'_>, receipt: Option<Receipt>, cost: u64) -> u64 {
+    // Plain numbers stay in registers, where a request would be copied about.
+    #[inline(never)]
+    fn correct(
+        limiter: &Core,
+        key: u64,
+        [estimate, cost]: [u64; 2],
+        receipt: &Option<Receipt>,
+    ) -> u64 {
+        let request = Request::new(limiter, key.into());
+        let (refund, excess) = corrections(request.cost(estimate), *receipt, cost);
+        if let Some((rest, Op::Refund(receipt))) = refund {
+            let refunded = (request.cost(rest)).apply_in_memory(|| Op::Refund(receipt), Clock::now);
+            if rest > 0 {
+                return refunded.remaining;
+            }
+        }
+        (request.cost(excess))
+            .apply_in_memory(|| Op::Charge { delay: 0 }, Clock::now)
+            .remaining
+    }
+    correct(
+        request.limiter,
+        request.key as u64,
+        [request.cost, cost],
+        &receipt,
+    )
+}

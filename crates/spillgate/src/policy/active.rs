@@ -1,0 +1,279 @@
+//! A rule in force on a store, with all that can be worked out before a request arrives.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use smallvec::SmallVec;
+
+use super::counts::{Counts, Tallies};
+use super::rules::rule::Rule;
+use super::rules::words::span;
+use super::rules::{Policy, Settings};
+use crate::limiter::Core;
+use crate::web::headers::{self, StateItem, whole_seconds};
+use crate::web::{HeaderStyle, RateLimitHeaders, rejection};
+use crate::{Decision, Limit, Store};
+
+/// A rule, with a limiter for each of its limits.
+pub struct ActiveRule {
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) index: usize,
+    /// As in [`Rule::tiers`].
+    pub(crate) tiers: Vec<ActiveTier>,
+    /// As [`Rule::needs_answer`] and [`Rule::needs_ticket`] say.
+    pub(crate) needs_answer: Option<&'static str>,
+    pub(crate) needs_ticket: Option<&'static str>,
+    pub(crate) is_shadow: bool,
+    /// Every match of it is one plain request to the store.
+    pub(crate) is_simple: bool,
+    pub(crate) tallies: Arc<Tallies>,
+}
+
+pub(crate) struct ActiveTier {
+    /// Its place among the rule's tiers.
+    pub(crate) position: usize,
+    pub(crate) limits: Vec<ActiveLimit>,
+    /// The limit that a pause empties; see [`Limit::slowness`].
+    pub(crate) pace: usize,
+    /// `RateLimit-Policy` when no other rule applies.
+    policy_header: HeaderValue,
+    pub(crate) may_hold: bool,
+}
+
+pub(crate) struct ActiveLimit {
+    pub(crate) limiter: Core,
+    pub(crate) limit: Limit,
+    pub(crate) max_delay: Duration,
+    /// The limit's name in answers, in quotes: `"api"`, or `"api/1min"` if the rule has several.
+    pub(crate) label: String,
+    /// Its item in `RateLimit-Policy`.
+    policy_item: HeaderValue,
+    /// The body of a rejection by this limit alone.
+    pub(crate) rejection_body: Bytes,
+}
+
+impl ActiveRule {
+    /// Its usage is filed under the name `usage`.
+    pub(crate) fn new(
+        policy: &Arc<Policy>,
+        index: usize,
+        store: &Store,
+        usage: &str,
+        tallies: Arc<Tallies>,
+    ) -> Self {
+        const CHECKED: &str = "checked when the rule was made";
+        let rule = &policy.rules[index];
+        let first = rule.tiers.iter().flatten().next().expect(CHECKED);
+        // The rule's limiters are all made from this one, so that they share its bans and pauses.
+        let mut origin = Core::new(store.clone(), usage.into(), *first);
+        if let Some(length) = rule.ban {
+            origin = origin.with_ban(length).expect(CHECKED);
+            if rule.counted.is_some() {
+                origin = origin.banning_on_evidence();
+            }
+        }
+        if rule.longest_pause.is_some() {
+            origin = origin.pausable();
+        }
+        if rule.is_leased {
+            origin = origin.leased().expect(CHECKED);
+        }
+        let tiers = rule.tiers.iter().enumerate();
+        Self {
+            policy: Arc::clone(policy),
+            index,
+            tiers: tiers
+                .map(|(position, it)| ActiveTier::new(rule, &origin, position, it))
+                .collect(),
+            needs_answer: rule.needs_answer(),
+            needs_ticket: rule.needs_ticket(),
+            is_shadow: rule.is_shadow,
+            is_simple: !rule.is_shadow
+                && !rule.has_blocks()
+                && rule.tiers.iter().all(|limits| limits.len() == 1),
+            tallies,
+        }
+    }
+
+    /// A rule that is in no policy, such as a limit in Envoy's files. It goes on counting from
+    /// `before`, and has no limit until it is given one by [`with_limit`](Self::with_limit).
+    pub fn standalone(name: &str, is_shadow: bool, before: Option<&Self>) -> Self {
+        let mut rule = Rule::new(name.to_owned(), Vec::new());
+        rule.is_shadow = is_shadow;
+        Self {
+            policy: Arc::new(Policy::new(vec![rule], Settings::default())),
+            index: 0,
+            tiers: Vec::new(),
+            needs_answer: None,
+            needs_ticket: None,
+            is_shadow,
+            is_simple: !is_shadow,
+            tallies: before.map_or_else(Arc::default, |it| Arc::clone(&it.tallies)),
+        }
+    }
+
+    /// The same rule and counts with just this limit, whose usage is filed under the name `usage`.
+    pub fn with_limit(&self, store: &Store, usage: &str, limit: Limit) -> Self {
+        let origin = Core::new(store.clone(), usage.into(), limit);
+        Self {
+            policy: Arc::clone(&self.policy),
+            tiers: vec![ActiveTier::new(self.rule(), &origin, 0, &[limit])],
+            tallies: Arc::clone(&self.tallies),
+            ..*self
+        }
+    }
+
+    /// What it enforces.
+    #[inline]
+    pub fn rule(&self) -> &Rule {
+        &self.policy.rules[self.index]
+    }
+
+    /// What it has seen, since it first had its name.
+    pub fn counts(&self) -> Counts {
+        self.tallies.counts()
+    }
+
+    /// One limiter for each usage that it keeps for a key, whatever the key's plan.
+    pub(crate) fn usages(&self) -> Vec<&Core> {
+        let limits = self.tiers.iter().flat_map(|tier| &tier.limits);
+        let mut usages = Vec::from_iter(limits.map(|limit| &limit.limiter));
+        usages.sort_by_key(|limiter| limiter.terms().identity);
+        usages.dedup_by_key(|limiter| limiter.terms().identity);
+        usages
+    }
+
+    /// Has the requests that wait under this rule follow the limits of `next`, so that they move up
+    /// where one is raised.
+    pub(crate) fn hand_waiters_to(&self, next: &Self) {
+        for (before, after) in self.rule().tiers_that_become(next.rule()) {
+            for old in &self.tiers[before].limits {
+                let mut successors = next.tiers[after].limits.iter();
+                if let Some(new) = successors.find(|new| new.limit.kind() == old.limit.kind()) {
+                    old.limiter.hand_waiters_to(&new.limiter);
+                }
+            }
+        }
+    }
+}
+
+impl ActiveTier {
+    fn new(rule: &Rule, origin: &Core, position: usize, limits: &[Limit]) -> Self {
+        let activate = |&limit: &Limit| {
+            let label = match limits {
+                [_] => format!("\"{}\"", rule.name),
+                _ => format!("\"{}/{}\"", rule.name, span_of(&limit)),
+            };
+            ActiveLimit {
+                limiter: origin.with_limit(limit),
+                limit,
+                max_delay: rule.max_delay_of(&limit),
+                policy_item: headers::policy_item(&label, &limit),
+                rejection_body: rejection::quota_body(&[&label], true),
+                label,
+            }
+        };
+        let pace = (0..limits.len()).min_by_key(|at| limits[*at].slowness());
+        let limits = Vec::from_iter(limits.iter().map(activate));
+        Self {
+            position,
+            pace: pace.unwrap_or(0),
+            policy_header: headers::join(limits.iter().map(|limit| &limit.policy_item)),
+            may_hold: limits.iter().any(|limit| !limit.max_delay.is_zero()),
+            limits,
+        }
+    }
+}
+
+/// What tells a limit from the rule's others, in its name.
+fn span_of(limit: &Limit) -> String {
+    match limit.season() {
+        _ if limit.is_concurrency() => "concurrency".to_owned(),
+        Some(season) if !season.has_fixed_days() => season.word().to_owned(),
+        _ => span(limit.rate().period()),
+    }
+}
+
+/// A limit, and where a client stands under it.
+pub(crate) type Standing<'a> = (&'a ActiveLimit, &'a Decision);
+
+/// The headers that tell a client where it stands. Give the `tier`, if all the limits are of one.
+#[inline(always)]
+pub(crate) fn report(
+    style: HeaderStyle,
+    standings: &[Standing<'_>],
+    tier: Option<&ActiveTier>,
+) -> RateLimitHeaders {
+    let has_standard = matches!(style, HeaderStyle::Standard | HeaderStyle::Both);
+    let has_legacy = matches!(style, HeaderStyle::Legacy | HeaderStyle::Both);
+    let longest_wait = standings
+        .iter()
+        .map(|(_, it)| it.retry_after)
+        .max()
+        .unwrap_or(0);
+    RateLimitHeaders {
+        standard: match standings {
+            _ if !has_standard => None,
+            [] => None,
+            [(limit, decision)] => {
+                let state = headers::value(StateItem::new(&limit.label, decision).as_ref());
+                Some((state, limit.policy_item.clone()))
+            }
+            _ => Some(standard_headers(standings, tier)),
+        },
+        legacy: if has_legacy {
+            legacy_headers(standings)
+        } else {
+            None
+        },
+        retry_after: Some(longest_wait)
+            .filter(|it| !matches!(*it, 0 | crate::decision::NEVER))
+            .map(Duration::from_micros),
+    }
+}
+
+fn standard_headers(
+    standings: &[Standing<'_>],
+    tier: Option<&ActiveTier>,
+) -> (HeaderValue, HeaderValue) {
+    let standings = distinct(standings);
+    let states = (standings.iter()).map(|(limit, decision)| StateItem::new(&limit.label, decision));
+    let policies = standings.iter().map(|(limit, _)| &limit.policy_item);
+    let policy = tier.map_or_else(|| headers::join(policies), |it| it.policy_header.clone());
+    (headers::join(states), policy)
+}
+
+fn legacy_headers(standings: &[Standing<'_>]) -> Option<Box<[u64; 3]>> {
+    let (limit, decision) = standings.iter().min_by_key(|(_, it)| slack(it))?;
+    let reset = whole_seconds(decision.reset_after());
+    Some(Box::new([
+        limit.limit.capacity(),
+        decision.remaining,
+        reset,
+    ]))
+}
+
+/// Names in a header must differ, so a rule that was called for several keys shows its tightest.
+pub(crate) fn distinct<'a>(standings: &[Standing<'a>]) -> SmallVec<[Standing<'a>; 8]> {
+    let mut distinct = SmallVec::<[Standing<'a>; 8]>::new();
+    for &(limit, decision) in standings {
+        match (distinct.iter_mut()).find(|(known, _)| known.label == limit.label) {
+            Some(known) if slack(decision) < slack(known.1) => *known = (limit, decision),
+            Some(_) => {}
+            None => distinct.push((limit, decision)),
+        }
+    }
+    distinct
+}
+
+/// Orders decisions from the one that keeps a client back most.
+fn slack(it: &Decision) -> impl Ord + use<> {
+    (
+        Reverse(it.retry_after),
+        it.remaining,
+        Reverse(it.reset_after),
+    )
+}

@@ -1,0 +1,229 @@
+//! The handle that holds the policy in force.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use arc_swap::{ArcSwap, Guard};
+
+use super::ActivePolicy;
+use crate::Store;
+use crate::policy::counts::RejectionWatcher;
+use crate::policy::rules::Policy;
+use crate::policy::rules::rule::Rule;
+use crate::policy::rules::words::list;
+
+/// A policy in force on a store. Clones share the policy and the usage.
+#[derive(Clone)]
+pub struct Gate {
+    inner: Arc<Inner>,
+}
+
+struct Inner {
+    active: ArcSwap<ActivePolicy>,
+    store: Store,
+    /// Makes each reload compare itself with the one before. Decisions never take it.
+    reloading: Mutex<()>,
+    /// Taken when the gate first has a limit with no name.
+    number: OnceLock<Number>,
+}
+
+/// Tells apart the gates on one store whose limits have no name: the first, the second, and so on.
+/// Every node that runs the same program makes them in the same order, and so agrees.
+struct Number {
+    store: Store,
+    nth: usize,
+}
+
+static NUMBERS_TAKEN: Mutex<Vec<(Store, usize)>> = Mutex::new(Vec::new());
+
+impl Number {
+    fn take(store: &Store) -> Self {
+        let mut taken = NUMBERS_TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_free = |nth: &usize| !taken.iter().any(|it| it.0.is(store) && it.1 == *nth);
+        let nth = (1..).find(is_free).unwrap_or_default();
+        taken.push((store.clone(), nth));
+        Self {
+            store: store.clone(),
+            nth,
+        }
+    }
+
+    fn usage_name(&self) -> String {
+        match self.nth {
+            1 => "default".to_owned(),
+            nth => format!("default#{nth}"),
+        }
+    }
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        let mut taken = NUMBERS_TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
+        taken.retain(|it| !(it.0.is(&self.store) && it.1 == self.nth));
+    }
+}
+
+impl Gate {
+    /// Enforces `policy`, keeping usage in `store`.
+    ///
+    /// Gates on one store share the usage of rules that have the same name. A bare
+    /// [`Limit`](crate::Limit) has no name, so each gate that is made from one counts apart. Across
+    /// nodes, the first such gate shares with the first, the second with the second, and so on.
+    pub fn new(policy: Policy, store: Store) -> Self {
+        let number = OnceLock::new();
+        let unnamed = || number.get_or_init(|| Number::take(&store)).usage_name();
+        let inner = Inner {
+            active: ArcSwap::from_pointee(ActivePolicy::new(policy, &store, unnamed, None)),
+            number,
+            store,
+            reloading: Mutex::new(()),
+        };
+        Self {
+            inner: Arc::new(inner),
+        }
+    }
+
+    /// The policy now in force, ready to decide. Take it afresh for each request.
+    #[inline]
+    pub fn current(&self) -> Current {
+        Current(self.inner.active.load())
+    }
+
+    /// Puts `policy` in force at once. Requests already being decided finish under the old one.
+    ///
+    /// A limit keeps its usage if its rule's name and key, its algorithm and its period are the
+    /// same as before.
+    pub fn reload(&self, policy: Policy) -> Changes {
+        let inner = &*self.inner;
+        let _reloading = inner
+            .reloading
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let old = inner.active.load_full();
+        let changes = Changes::between(old.policy(), &policy);
+        let unnamed = || (inner.number.get_or_init(|| Number::take(&inner.store))).usage_name();
+        let new = ActivePolicy::new(policy, &inner.store, unnamed, Some(&old));
+        inner.active.store(new.into());
+        changes
+    }
+
+    /// Shows `watcher` the keys that are rejected from now on, under this policy and later ones.
+    ///
+    /// # Panics
+    ///
+    /// If the gate has a watcher already.
+    pub fn watch_rejections(&self, watcher: impl RejectionWatcher) {
+        let was_free = self.current().lasting.watcher.set(Box::new(watcher));
+        assert!(was_free.is_ok(), "a gate has one watcher");
+    }
+
+    /// How many requests are waiting for their turn.
+    pub fn held(&self) -> usize {
+        self.current().lasting.held.load(Ordering::Relaxed)
+    }
+
+    /// Where usage is kept.
+    pub fn store(&self) -> &Store {
+        &self.inner.store
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gate")
+            .field(self.current().policy())
+            .finish()
+    }
+}
+
+/// The [`ActivePolicy`] that was in force when [`Gate::current`] was called.
+pub struct Current(Guard<Arc<ActivePolicy>>);
+
+impl Deref for Current {
+    type Target = ActivePolicy;
+
+    #[inline]
+    fn deref(&self) -> &ActivePolicy {
+        &self.0
+    }
+}
+
+/// What a reload did to usage. `Display` says it in one line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    added: Vec<String>,
+    removed: Vec<String>,
+    afresh: Vec<String>,
+}
+
+impl Changes {
+    fn between(old: &Policy, new: &Policy) -> Self {
+        let only_in = |policy: &Policy, other: &Policy| {
+            let names = policy.rules.iter().map(Rule::name);
+            let missing = names.filter(|name| other.rule(name).is_none());
+            missing.map(str::to_owned).collect()
+        };
+        let mut afresh = Vec::new();
+        for rule in &new.rules {
+            let Some(before) = old.rule(&rule.name) else {
+                continue;
+            };
+            let has_same_key = rule.key_in_words() == before.key_in_words();
+            let kept = before.distinct_limits();
+            for limit in rule.distinct_limits() {
+                if !(has_same_key && kept.iter().any(|old| old.kind() == limit.kind())) {
+                    afresh.push(format!("{} at {limit}", rule.name));
+                }
+            }
+            if before.ban.is_some() && rule.ban.is_some() && before.ban != rule.ban {
+                afresh.push(format!("the bans of {}", rule.name));
+            }
+        }
+        if old.ipv6_prefix() != new.ipv6_prefix() {
+            afresh.push("every limit on an IPv6 client".to_owned());
+        }
+        Self {
+            added: only_in(new, old),
+            removed: only_in(old, new),
+            afresh,
+        }
+    }
+
+    /// The names of the new rules.
+    pub fn added(&self) -> &[String] {
+        &self.added
+    }
+
+    /// The names of the rules that are gone.
+    pub fn removed(&self) -> &[String] {
+        &self.removed
+    }
+
+    /// The limits of surviving rules that start with no usage, each as its rule's name and the
+    /// limit in words.
+    pub fn afresh(&self) -> &[String] {
+        &self.afresh
+    }
+}
+
+impl fmt::Display for Changes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (what, names) in [
+            ("new, starting afresh", &self.added),
+            ("removed", &self.removed),
+            ("changed, starting afresh", &self.afresh),
+        ] {
+            if !names.is_empty() {
+                write!(f, "{what}: {}; ", list(names, ", "))?;
+            }
+        }
+        let other = if *self == Self::default() {
+            ""
+        } else {
+            "other "
+        };
+        write!(f, "all {other}usage is kept")
+    }
+}

@@ -1,0 +1,162 @@
+//! What the ways in are asked, each as a list of matches.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{ActivePolicy, Mode};
+use crate::Error;
+use crate::limiter::MAX_REQUESTS;
+use crate::policy::active::ActiveRule;
+use crate::policy::matching::{Call, Hits, Match, each_match_of_descriptor};
+use crate::policy::rules::descriptors::DescriptorEntry;
+use crate::policy::rules::refusal::Refusal;
+use crate::policy::rules::rule::Tier;
+use crate::policy::rules::words::quoted;
+use crate::web::HttpRequest;
+
+/// Why an input has no list of matches.
+pub(crate) enum Unfit {
+    /// The client is told so.
+    Refused(Refusal),
+    /// The caller is.
+    Invalid(Error),
+}
+
+/// Anything that a policy can decide.
+pub(crate) trait Input<'e> {
+    /// Calls `visit` for each match, with its rule in force. A verdict holds no keys, so this is
+    /// called once more if a watcher wants to see one.
+    fn each_match(
+        &self,
+        policy: &'e ActivePolicy,
+        mode: Mode,
+        visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
+    ) -> Result<(), Unfit>;
+
+    /// The HTTP request, if that is what it is.
+    fn as_request(&self) -> Option<&HttpRequest<'_>> {
+        None
+    }
+}
+
+impl<'e> Input<'e> for HttpRequest<'_> {
+    #[inline(always)]
+    fn each_match(
+        &self,
+        policy: &'e ActivePolicy,
+        _: Mode,
+        mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
+    ) -> Result<(), Unfit> {
+        let matched = Match::each(&policy.policy, self, |met| {
+            visit(&policy.rules[met.index], met)
+        });
+        matched.map_err(Unfit::Refused)
+    }
+
+    #[inline(always)]
+    fn as_request(&self) -> Option<&HttpRequest<'_>> {
+        Some(self)
+    }
+}
+
+impl<'e, K: AsRef<str>> Input<'e> for [Call<'_, K>] {
+    #[inline]
+    fn each_match(
+        &self,
+        policy: &'e ActivePolicy,
+        mode: Mode,
+        mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
+    ) -> Result<(), Unfit> {
+        for (position, call) in self.iter().enumerate() {
+            let unfit = |cause: Error| match mode {
+                Mode::Batch => {
+                    Unfit::Invalid(Error::invalid(format!("call {}: {cause}", position + 1)))
+                }
+                _ => Unfit::Invalid(cause),
+            };
+            let met = call.resolve(&policy.policy).map_err(unfit)?;
+            let rule = &policy.rules[met.index];
+            // With no ticket, nothing could give back a slot or a charge that does not count.
+            if let Some(option) = rule.needs_ticket.filter(|_| !mode.sees_answer()) {
+                return Err(unfit(Error::invalid(format!(
+                    "rule {} has `{option}`, so it must learn how the call ends: reserve, then settle",
+                    quoted(call.rule)
+                ))));
+            }
+            visit(rule, &met);
+        }
+        Ok(())
+    }
+}
+
+/// A call of Envoy's rate limit service.
+pub struct EnvoyCall<'a, E> {
+    /// Which of the policy's rules it can meet.
+    pub domain: &'a str,
+    /// At most 65,536.
+    pub descriptors: &'a [Descriptor<'a, E>],
+    /// The caller lets the request pass whatever the verdict, so no rule counts it as rejected.
+    pub only_reports: bool,
+}
+
+/// One descriptor of an [`EnvoyCall`].
+pub struct Descriptor<'a, E> {
+    /// Its keys and values.
+    pub entries: &'a [E],
+    /// How much it counts.
+    pub hits: Hits,
+    /// What it meets outside the policy, such as in Envoy's files: the rule, and the key's parts.
+    pub outside: Option<(&'a Arc<ActiveRule>, &'a [&'a [u8]])>,
+    /// That rule rejects the call only if every other quota in it is used up too.
+    pub is_quota: bool,
+}
+
+impl<'e, E: DescriptorEntry> Input<'e> for EnvoyCall<'e, E> {
+    #[inline]
+    fn each_match(
+        &self,
+        policy: &'e ActivePolicy,
+        _: Mode,
+        mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
+    ) -> Result<(), Unfit> {
+        let (mut limits, mut counted) = (0, SmallVec::<[_; 2]>::new());
+        for (position, descriptor) in self.descriptors.iter().enumerate() {
+            let mut add = |rule: &'e Arc<ActiveRule>, mut met: Match<'_>, is_outside: bool| {
+                descriptor.hits.apply_to(&mut met);
+                met.descriptor = position as u16;
+                if let Tier::Limited(tier) = met.tier {
+                    // A rule counts a key once in a call, however many descriptors lead to it.
+                    if !is_outside && self.descriptors.len() > 1 && limits <= MAX_REQUESTS {
+                        let charge = (met.index, met.key.encoded(), met.charge, met.cost);
+                        if counted.contains(&charge) {
+                            return;
+                        }
+                        counted.push(charge);
+                    }
+                    limits += rule.tiers[tier].limits.len();
+                }
+                if limits <= MAX_REQUESTS {
+                    visit(rule, &met);
+                }
+            };
+            if let Some((rule, key)) = descriptor.outside {
+                let mut met = Match::new(rule.index, rule.rule());
+                met.key.parts.extend(key.iter().map(|part| (*part).into()));
+                met.is_quota = descriptor.is_quota;
+                if rule.tiers.is_empty() {
+                    met.tier = Tier::Unlimited;
+                }
+                add(rule, met, true);
+            }
+            each_match_of_descriptor(&policy.policy, self.domain, descriptor.entries, |met| {
+                add(&policy.rules[met.index], met, false);
+            });
+            if limits > MAX_REQUESTS {
+                let cause = format!("a call may meet at most {MAX_REQUESTS} limits");
+                return Err(Unfit::Invalid(Error::invalid(cause)));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,365 @@
+//! The decision path. Every way in turns what it was asked into a list of matches ([`input`]), and
+//! gets its [`Verdict`] from [`ActivePolicy::enforce`], which runs the [`steps`].
+
+mod gate;
+mod input;
+mod mode;
+mod steps;
+mod verdict;
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub use self::gate::{Changes, Current, Gate};
+pub use self::input::{Descriptor, EnvoyCall};
+use self::input::{Input, Unfit};
+pub use self::mode::Mode;
+use self::steps::Asks;
+pub use self::verdict::{RuleVerdict, Verdict};
+use super::active::ActiveRule;
+use super::counts::{Counts, Outcome, RejectionWatcher};
+use super::matching::{Call, Charge};
+use super::rules::Policy;
+use super::rules::descriptors::DescriptorEntry;
+use super::rules::rule::{Rule, Tier};
+use super::rules::words::quoted;
+use super::settle::{self, Settlement, Tickets};
+use super::warnings::{self, Warnings};
+use crate::web::HttpRequest;
+use crate::{Decision, Error, Store, limiter};
+
+/// A policy in force on a store. [`Gate::current`] lends it.
+///
+/// On a memory store every call is ready when first polled, unless it waits for a turn.
+pub struct ActivePolicy {
+    policy: Arc<Policy>,
+    rules: Vec<Arc<ActiveRule>>,
+    lasting: Arc<Lasting>,
+    tickets: Tickets,
+    /// No decision ever has to wait: neither for a store, nor for a turn.
+    #[cfg(feature = "tower")]
+    pub(crate) is_immediate: bool,
+}
+
+/// What one policy hands on to the next.
+#[derive(Default)]
+struct Lasting {
+    held: AtomicUsize,
+    warnings: Warnings,
+    watcher: OnceLock<Box<dyn RejectionWatcher>>,
+}
+
+impl ActivePolicy {
+    /// A rule that has no name of its own keeps its usage under `unnamed`.
+    fn new(
+        policy: Policy,
+        store: &Store,
+        unnamed: impl Fn() -> String,
+        before: Option<&Self>,
+    ) -> Self {
+        let policy = Arc::new(policy);
+        let activate = |(index, rule): (usize, &Rule)| {
+            let old =
+                before.and_then(|it| Some(&it.rules[*it.policy.position_by_name.get(&rule.name)?]));
+            let tallies = old.map_or_else(Arc::default, |old| Arc::clone(&old.tallies));
+            let usage = if rule.is_unnamed {
+                &unnamed()
+            } else {
+                &rule.name
+            };
+            let new = ActiveRule::new(&policy, index, store, usage, tallies);
+            old.inspect(|old| old.hand_waiters_to(&new));
+            Arc::new(new)
+        };
+        let rules = Vec::from_iter(policy.rules.iter().enumerate().map(activate));
+        Self {
+            #[cfg(feature = "tower")]
+            is_immediate: store.is_memory()
+                && !rules.iter().flat_map(|it| &it.tiers).any(|it| it.may_hold),
+            rules,
+            tickets: Tickets::new(store),
+            lasting: before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting)),
+            policy,
+        }
+    }
+
+    /// The policy that is enforced.
+    #[inline]
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// What each rule has seen, since it first had its name.
+    pub fn counts(&self) -> impl Iterator<Item = (&Rule, Counts)> {
+        self.rules.iter().map(|rule| (rule.rule(), rule.counts()))
+    }
+
+    /// Decides an HTTP request under every rule that it meets, all or nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or the request meets two leaky buckets or over 64 limits.
+    #[inline]
+    pub fn decide_request(
+        &self,
+        request: &HttpRequest<'_>,
+        mode: Mode,
+    ) -> impl Future<Output = Result<Verdict<'_>, Error>> {
+        self.verdict_on(request, mode, false)
+    }
+
+    #[inline]
+    async fn verdict_on<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        mode: Mode,
+        only_reports: bool,
+    ) -> Result<Verdict<'e>, Error> {
+        let mut verdict = self.blank_verdict();
+        verdict.only_reports = only_reports;
+        self.enforce(input, mode, &mut verdict).await?;
+        Ok(verdict)
+    }
+
+    #[inline(always)]
+    pub(crate) fn blank_verdict(&self) -> Verdict<'_> {
+        Verdict::new(self.policy.settings.headers)
+    }
+
+    /// Fills in a blank verdict, which the caller lends because moving one costs as much as a check.
+    #[inline(always)]
+    pub(crate) async fn enforce<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        mode: Mode,
+        verdict: &mut Verdict<'e>,
+    ) -> Result<(), Error> {
+        let mut asks = Asks::new(mode);
+        let (request, mut lacks_key) = (input.as_request(), false);
+        let matched = input.each_match(self, mode, |rule, met| {
+            if met.lacks_key && mode != Mode::Peek {
+                lacks_key = true;
+                warnings::missing_key(&rule.tallies.missing_key, met.rule);
+            }
+            asks.add(rule, met, request.is_some(), verdict);
+        });
+        match matched {
+            Ok(()) => {}
+            Err(Unfit::Refused(refusal)) => verdict.refusal = Some((refusal, None)),
+            Err(Unfit::Invalid(error)) => return Err(error),
+        }
+        let warnings = &self.lasting.warnings;
+        if let Some(request) = request.filter(|_| mode != Mode::Peek) {
+            if lacks_key || self.policy.enforced_needs.address {
+                warnings.watch_peer(&self.policy, request);
+            }
+            verdict
+                .refusal()
+                .inspect(|refusal| warnings.refused(*refusal));
+        }
+        if verdict.refusal.is_none() && !asks.decide_at_once(verdict) {
+            let decided = asks.decide(self, verdict).await;
+            decided.inspect_err(|error| _ = request.inspect(|_| warnings.undecidable(error)))?;
+        }
+        if mode != Mode::Peek {
+            self.count(input, mode, verdict);
+        }
+        Ok(())
+    }
+
+    /// Counts each rule's outcome, and shows rejected keys to whoever watches.
+    #[inline(always)]
+    fn count<'e>(&'e self, input: &(impl Input<'e> + ?Sized), mode: Mode, verdict: &Verdict<'e>) {
+        let mut to_show = Vec::new();
+        // Giving units back is no decision.
+        for (position, met) in verdict
+            .met
+            .iter()
+            .enumerate()
+            .filter(|(_, met)| met.charge != Charge::Refund)
+        {
+            let (outcome, decisions) = (verdict.outcome_of(met), verdict.decisions_of(met));
+            (met.rule.tallies).add(outcome, decisions.iter().any(Decision::is_degraded));
+            if outcome == Outcome::ShadowRejected && met.rule.is_shadow {
+                warnings::shadow_rejected(&met.rule.tallies.shadow_rejected, met.rule.rule());
+            }
+            // A request that was refused has no key to show.
+            if matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected)
+                && !decisions.is_empty()
+                && self.lasting.watcher.get().is_some_and(|it| it.wants_key())
+            {
+                to_show.push(position);
+            }
+        }
+        if !to_show.is_empty() {
+            self.show(input, mode, &to_show);
+        }
+    }
+
+    #[cold]
+    fn show<'e>(&'e self, input: &(impl Input<'e> + ?Sized), mode: Mode, mut positions: &[usize]) {
+        let mut position = 0;
+        let _ = input.each_match(self, mode, |_, met| {
+            if let (Some(watcher), Some(rest)) = (
+                self.lasting.watcher.get(),
+                positions.strip_prefix(&[position]),
+            ) {
+                watcher.rejected(met.rule, &met.key);
+                positions = rest;
+            }
+            position += 1;
+        });
+    }
+}
+
+/// What the decision API and Envoy's service ask.
+#[doc(hidden)]
+impl ActivePolicy {
+    /// Decides `calls` as one: all are charged, or none.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. Also, with nothing charged, on an unknown rule or plan, an empty key, a
+    /// cost above [`Limit::MAX_COUNT`], two leaky buckets, over 64 limits, or a rule that
+    /// [needs a ticket](Rule::needs_ticket).
+    pub fn decide<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+        mode: Mode,
+    ) -> impl Future<Output = Result<Verdict<'_>, Error>> {
+        self.verdict_on(calls, mode, false)
+    }
+
+    /// Decides a call from Envoy, whose request never waits for a turn.
+    ///
+    /// # Errors
+    ///
+    /// With nothing charged, if the call meets over 64 limits.
+    pub fn decide_descriptors<'e>(
+        &'e self,
+        call: &EnvoyCall<'e, impl DescriptorEntry>,
+    ) -> impl Future<Output = Result<Verdict<'e>, Error>> {
+        self.verdict_on(call, Mode::Check, call.only_reports)
+    }
+
+    /// Decides each of `calls` by itself, in order, as [`Mode::Check`] does. `None` answers a call
+    /// that nothing limits: an exempt key, or a shadow rule.
+    ///
+    /// # Errors
+    ///
+    /// As [`decide`](Self::decide). One bad call fails the batch before any is charged.
+    pub async fn decide_batch<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+    ) -> Result<Vec<Option<Decision>>, Error> {
+        let verdict = self.decide(calls, Mode::Batch).await?;
+        Ok(verdict
+            .rules()
+            .map(|it| it.decision.filter(|_| !it.rule.is_shadow))
+            .collect())
+    }
+
+    /// As [`decide`](Self::decide), and gives an admitted caller a ticket to
+    /// [`settle`](Self::settle) within an hour. This is the way to call a rule that has `count` or
+    /// `concurrency`. If the future is dropped, nothing stays charged and no slot stays taken.
+    ///
+    /// # Errors
+    ///
+    /// As `decide`; on [`Mode::Peek`]; or if the estimate is for a leaky bucket.
+    pub async fn reserve<K: AsRef<str>>(
+        &self,
+        calls: &[Call<'_, K>],
+        mode: Mode,
+    ) -> Result<(Verdict<'_>, Option<String>), Error> {
+        if mode == Mode::Peek {
+            return Err(Error::invalid("a peek reserves nothing"));
+        }
+        // An unknown rule is reported by the decision.
+        let rules = Vec::from_iter(calls.iter().filter_map(|call| self.policy.rule(call.rule)));
+        let estimates = settle::estimates(&rules)?;
+        let mut verdict = self
+            .decide(
+                calls,
+                Mode::Reserve {
+                    waits: mode.waits(),
+                },
+            )
+            .await?;
+        if !verdict.is_allowed() {
+            return Ok((verdict, None));
+        }
+        let pending = verdict.take_pending().unwrap_or_default();
+        let ticket = self.tickets.issue(pending, estimates.as_deref()).await?;
+        Ok((verdict, Some(ticket)))
+    }
+
+    /// Corrects a ticket's charges and frees its slots. Returns its limits as they then stand, or
+    /// `None`, with nothing changed, if the ticket has been settled, has lapsed or was never issued.
+    /// A limit that has left the policy since is passed over.
+    ///
+    /// # Errors
+    ///
+    /// With the ticket still good: if it cannot be read, the settlement does not fit it, or the
+    /// store is away. If the store fails halfway, the ticket is spent and its estimate stays charged.
+    pub async fn settle(
+        &self,
+        ticket: &str,
+        settlement: Settlement<'_>,
+    ) -> Result<Option<Vec<Decision>>, Error> {
+        (self.tickets)
+            .settle((&self.policy, &self.rules), ticket, settlement)
+            .await
+    }
+
+    /// Keeps a ticket's concurrency slots for another `concurrency_timeout`. Returns the ticket that
+    /// takes its place, or `None` as [`settle`](Self::settle) does. If the future is dropped, the
+    /// old ticket stays good.
+    ///
+    /// # Errors
+    ///
+    /// If the ticket cannot be read, or the store is away.
+    pub async fn renew(&self, ticket: &str) -> Result<Option<String>, Error> {
+        self.tickets
+            .renew((&self.policy, &self.rules), ticket)
+            .await
+    }
+
+    /// Forgets the key's usage under every limit and plan of the rule, lifts any ban or pause, and
+    /// says whether there was anything to forget.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or on an unknown rule or an empty key.
+    pub async fn reset<K: AsRef<str>>(&self, call: &Call<'_, K>) -> Result<bool, Error> {
+        let met = call.resolve(&self.policy)?;
+        let usages = self.rules[met.index].usages().into_iter();
+        limiter::reset(&Vec::from_iter(usages.map(|usage| usage.request(&met.key)))).await
+    }
+
+    /// Lets no call with this key go ahead for `length`, on any node, as the rule's `pause` does on
+    /// a `Retry-After`. Returns the length, which the rule may have cut down.
+    ///
+    /// # Errors
+    ///
+    /// On an unknown rule or an empty key, or if the rule has no `pause`.
+    pub async fn pause<K: AsRef<str>>(
+        &self,
+        call: &Call<'_, K>,
+        length: Duration,
+    ) -> Result<Duration, Error> {
+        let met = call.resolve(&self.policy)?;
+        let Some(longest) = met.rule.longest_pause else {
+            let rule = quoted(call.rule);
+            return Err(Error::invalid(format!(
+                "rule {rule} cannot be paused: give it `pause = true`"
+            )));
+        };
+        let Tier::Limited(tier) = met.tier else {
+            return Ok(Duration::ZERO);
+        };
+        let (tier, length) = (&self.rules[met.index].tiers[tier], length.min(longest));
+        limiter::pause(tier.limits[tier.pace].limiter.request(&met.key), length).await?;
+        Ok(length)
+    }
+}

@@ -1,0 +1,252 @@
+//! What a policy decided, and that decision as headers and a rejection.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use http::StatusCode;
+use smallvec::SmallVec;
+
+use crate::decision::DecisionList;
+use crate::policy::active::{self, ActiveRule, ActiveTier, Standing};
+use crate::policy::counts::Outcome;
+use crate::policy::matching::Charge;
+use crate::policy::rules::refusal::Refusal;
+use crate::policy::rules::rule::Rule;
+use crate::policy::settle::Pending;
+use crate::web::rejection::quota_body;
+use crate::web::{HeaderStyle, RateLimitHeaders, Rejection};
+use crate::{Decision, Limit};
+
+/// A policy's answer to one request.
+#[must_use = "the request may have been rejected"]
+pub struct Verdict<'e> {
+    pub(super) met: SmallVec<[Met<'e>; 2]>,
+    /// One for each limit of each of `met`, once any has been asked.
+    pub(super) decisions: DecisionList,
+    /// With the rule that refused, if it was one rule.
+    pub(super) refusal: Option<(Refusal, Option<&'e Rule>)>,
+    pub(super) pending: Option<Box<Pending>>,
+    pub(super) is_allowed: bool,
+    /// Every rejection is reported as a shadow rule's would be.
+    pub(super) only_reports: bool,
+    style: HeaderStyle,
+}
+
+/// What a verdict keeps of a match.
+#[derive(Clone, Copy)]
+pub(super) struct Met<'e> {
+    pub rule: &'e Arc<ActiveRule>,
+    /// `None` if the client is exempt, or the rule refuses the request.
+    pub tier: Option<&'e ActiveTier>,
+    /// The place of its first limit among the verdict's decisions.
+    pub first: u32,
+    pub descriptor: u16,
+    pub charge: Charge,
+    pub is_quota: bool,
+    pub is_refusing: bool,
+    pub is_decided: bool,
+}
+
+impl Met<'_> {
+    #[inline(always)]
+    pub fn places(&self) -> Range<usize> {
+        let first = self.first as usize;
+        first..first + self.tier.map_or(0, |tier| tier.limits.len())
+    }
+}
+
+/// One rule's share in a [`Verdict`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RuleVerdict<'e> {
+    /// The rule.
+    pub rule: &'e Rule,
+    /// What became of the request under it.
+    pub outcome: Outcome,
+    /// Its limits' decisions as one. `None` if they were not asked.
+    pub decision: Option<Decision>,
+}
+
+impl<'e> Verdict<'e> {
+    #[inline(always)]
+    pub(super) fn new(style: HeaderStyle) -> Self {
+        Self {
+            met: SmallVec::new(),
+            decisions: DecisionList::new(),
+            refusal: None,
+            pending: None,
+            is_allowed: false,
+            only_reports: false,
+            style,
+        }
+    }
+
+    /// Whether the request may go ahead.
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.is_allowed
+    }
+
+    /// The decisions of all enforced limits as one. `None` if no limit was asked: the request was
+    /// refused, or met no rule but shadow rules and those it is exempt from.
+    #[inline]
+    pub fn decision(&self) -> Option<Decision> {
+        self.with_standings(|standings| overall(standings.iter().map(|(_, it)| *it)))
+    }
+
+    /// Why the request was turned away, if that was not for want of quota.
+    #[inline]
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.refusal.map(|(refusal, _)| refusal)
+    }
+
+    /// What the request leaves open, if it was admitted in [`Mode::Serve`](super::Mode::Serve) and
+    /// met a rule that [needs its answer](Rule::needs_answer).
+    #[inline]
+    pub fn take_pending(&mut self) -> Option<Pending> {
+        self.pending.take().map(|pending| *pending)
+    }
+
+    /// Each rule that the request met, in order.
+    #[inline]
+    pub fn rules(&self) -> impl Iterator<Item = RuleVerdict<'e>> {
+        self.met.iter().map(|met| RuleVerdict {
+            rule: met.rule.rule(),
+            outcome: self.outcome_of(met),
+            decision: overall(self.decisions_of(met).iter()),
+        })
+    }
+
+    /// Each limit that a call from Envoy met: the position of its descriptor, its rule, the limit
+    /// and its decision, and whether it is one of several quotas.
+    #[doc(hidden)]
+    pub fn by_descriptor(&self) -> impl Iterator<Item = (usize, &'e Rule, Limit, Decision, bool)> {
+        self.met.iter().flat_map(|met| {
+            let (position, rule) = (met.descriptor.into(), met.rule.rule());
+            let limits = met.tier.iter().flat_map(|tier| &tier.limits);
+            (limits.zip(self.decisions_of(met))).map(move |(limit, decision)| {
+                (position, rule, limit.limit, *decision, met.is_quota)
+            })
+        })
+    }
+
+    /// The headers that tell the client where it stands. Shadow rules are not in them.
+    #[inline(always)]
+    pub fn headers(&self) -> RateLimitHeaders {
+        let tier = self
+            .met
+            .first()
+            .filter(|_| self.met.len() == 1)
+            .and_then(|met| met.tier);
+        self.with_standings(|standings| active::report(self.style, standings, tier))
+    }
+
+    /// The answer to send in place of the service's. `None` if the request may go ahead.
+    #[inline]
+    pub fn rejection(&self) -> Option<Rejection> {
+        (!self.is_allowed).then(|| match self.refusal {
+            Some((refusal, rule)) => refused(refusal, rule),
+            None => self.with_standings(|standings| over_quota(standings, self.headers())),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn decisions_of(&self, met: &Met<'_>) -> &[Decision] {
+        if met.is_decided {
+            &self.decisions[met.places()]
+        } else {
+            &[]
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_over(&self, met: &Met<'_>) -> bool {
+        met.is_refusing || !self.decisions_of(met).iter().all(Decision::is_allowed)
+    }
+
+    #[inline(always)]
+    pub(super) fn outcome_of(&self, met: &Met<'_>) -> Outcome {
+        match (self.is_over(met), self.is_allowed) {
+            (false, _) if met.tier.is_none() => Outcome::Exempt,
+            (false, true) => Outcome::Allowed,
+            (false, false) => Outcome::Uncharged,
+            (true, _) if met.rule.is_shadow || self.only_reports => Outcome::ShadowRejected,
+            // A quota that is used up, where another had room, has rejected nothing.
+            (true, true) if met.is_quota => Outcome::Uncharged,
+            (true, _) => Outcome::Rejected,
+        }
+    }
+
+    /// Lends `read` the limits that the client may know of.
+    #[inline(always)]
+    fn with_standings<R>(&self, read: impl FnOnce(&[Standing<'_>]) -> R) -> R {
+        let (one, mut several);
+        read(match (&self.met[..], &self.decisions[..]) {
+            (
+                [
+                    Met {
+                        tier: Some(tier),
+                        rule,
+                        is_decided: true,
+                        ..
+                    },
+                ],
+                [only],
+            ) if !rule.is_shadow => {
+                one = [(&tier.limits[0], only)];
+                &one
+            }
+            _ => {
+                several = SmallVec::new();
+                self.list_standings(&mut several);
+                &several
+            }
+        })
+    }
+
+    fn list_standings<'v>(&'v self, standings: &mut SmallVec<[Standing<'v>; 8]>) {
+        for met in self.met.iter().filter(|met| !met.rule.is_shadow) {
+            let limits = met.tier.iter().flat_map(|tier| &tier.limits);
+            standings.extend(limits.zip(self.decisions_of(met)));
+        }
+    }
+}
+
+#[inline]
+fn overall<'d>(decisions: impl Iterator<Item = &'d Decision>) -> Option<Decision> {
+    decisions.copied().reduce(|all, next| all.and(&next))
+}
+
+fn refused(refusal: Refusal, rule: Option<&Rule>) -> Rejection {
+    let status = match refusal.is_our_fault() {
+        true => StatusCode::INTERNAL_SERVER_ERROR,
+        false => StatusCode::BAD_REQUEST,
+    };
+    let detail = rule.map_or_else(|| refusal.to_string(), |rule| refusal.explained_for(rule));
+    Rejection::other(status, detail)
+}
+
+fn over_quota(standings: &[Standing<'_>], headers: RateLimitHeaders) -> Rejection {
+    let mut violated = active::distinct(standings);
+    violated.retain(|(_, decision)| !decision.is_allowed());
+    let body = match (&violated[..], headers.retry_after) {
+        ([(limit, _)], Some(_)) => limit.rejection_body.clone(),
+        (_, retry_after) => {
+            let labels = Vec::from_iter(violated.iter().map(|(limit, _)| &*limit.label));
+            quota_body(&labels, retry_after.is_some())
+        }
+    };
+    Rejection::over_quota(body, headers)
+}
+
+impl fmt::Debug for Verdict<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules = Vec::from_iter(self.rules().map(|met| (met.rule.name(), met.outcome)));
+        f.debug_struct("Verdict")
+            .field("decision", &self.decision())
+            .field("refusal", &self.refusal())
+            .field("rules", &rules)
+            .finish()
+    }
+}

@@ -1,0 +1,184 @@
+//! The rules that an HTTP request meets.
+
+use std::net::IpAddr;
+
+use http::HeaderName;
+
+use super::Match;
+use crate::Limit;
+use crate::policy::rules::Policy;
+use crate::policy::rules::index::{Candidate, Candidates};
+use crate::policy::rules::key::{self, KeySource, Part};
+use crate::policy::rules::path::{Pattern, Readings, segments};
+use crate::policy::rules::refusal::Refusal;
+use crate::policy::rules::rule::{Rule, Tier};
+use crate::web::request::CustomKey;
+use crate::web::{HttpRequest, Network};
+
+#[inline]
+pub(super) fn each_match(
+    policy: &Policy,
+    request: &HttpRequest<'_>,
+    mut visit: impl FnMut(&Match<'_>),
+) -> Result<(), Refusal> {
+    let client = policy.client_address(request);
+    if request.is_described || client.is_none() {
+        check_complete(policy, request, client)?;
+    }
+    let readings = Readings::of(if policy.matches_paths {
+        request.path
+    } else {
+        b""
+    });
+    let mut candidates = Candidates::new();
+    policy
+        .index
+        .search(request, &readings, client, &mut candidates);
+    for candidate in &candidates {
+        let index = candidate.rule as usize;
+        let rule = &policy.rules[index];
+        if !rule.conditions.admit_rest(request, client) {
+            continue;
+        }
+        let reader = Reader {
+            policy,
+            request,
+            client,
+            readings: &readings,
+            candidate: *candidate,
+        };
+        let mut met = Match::new(index, rule);
+        met.refusal = reader.fill(&mut met).err();
+        visit(&met);
+    }
+    Ok(())
+}
+
+/// A rule that cannot see what it matches on would let everything pass in silence.
+fn check_complete(
+    policy: &Policy,
+    request: &HttpRequest<'_>,
+    client: Option<IpAddr>,
+) -> Result<(), Refusal> {
+    if client.is_none() && policy.enforces_by_network {
+        return Err(Refusal::NoAddress);
+    }
+    let needs = &policy.enforced_needs;
+    let parts = [
+        (needs.method, request.method, "X-Forwarded-Method"),
+        (needs.path || needs.query, request.path, "X-Forwarded-Uri"),
+        (needs.host, request.authority, "X-Forwarded-Host"),
+    ];
+    match parts
+        .iter()
+        .find(|(is_needed, part, _)| *is_needed && part.is_empty())
+    {
+        Some(&(.., header)) if request.is_described => Err(Refusal::NotDescribed(header)),
+        _ => Ok(()),
+    }
+}
+
+/// Reads what one rule wants from a request.
+struct Reader<'r, 'a> {
+    policy: &'r Policy,
+    request: &'r HttpRequest<'a>,
+    client: Option<IpAddr>,
+    readings: &'a Readings<'a>,
+    candidate: Candidate,
+}
+
+impl<'a> Reader<'_, 'a> {
+    #[inline]
+    fn fill(&self, met: &mut Match<'a>) -> Result<(), Refusal> {
+        let rule = met.rule;
+        let found = rule.key.iter().try_for_each(|source| {
+            met.key.parts.push(self.part(rule, source)?);
+            Ok(())
+        });
+        if self
+            .client
+            .is_some_and(|client| self.policy.exempts(rule, client))
+        {
+            met.tier = Tier::Unlimited;
+            return Ok(());
+        }
+        match found {
+            Ok(()) => {
+                let (name, tier) = self.plan(rule).unzip();
+                (met.plan, met.tier) = (name, rule.tier_for(&met.key, tier));
+            }
+            Err(Refusal::MissingKey) => {
+                met.lacks_key = true;
+                if rule.rejects_missing_key {
+                    return Err(Refusal::MissingKey);
+                }
+                met.key.fall_back_to(self.client()?);
+            }
+            Err(refusal) => return Err(refusal),
+        }
+        if let Some(text) = self.trusted_header(rule.cost.header.as_ref()) {
+            let cost = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+            met.cost = cost
+                .filter(|&cost| cost <= Limit::MAX_COUNT)
+                .ok_or(Refusal::BadCost)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn part(&self, rule: &Rule, source: &KeySource) -> Result<Part<'a>, Refusal> {
+        match (source, self.request.custom_key) {
+            (KeySource::Default, CustomKey::Found(key)) => Ok(key.as_bytes().into()),
+            (KeySource::Default, CustomKey::Missing) => Err(Refusal::MissingKey),
+            (KeySource::Default | KeySource::Ip, _) => self.client().map(Part::Client),
+            (KeySource::Header(name), _) => key::from_header(self.request, name),
+            (KeySource::Cookie(name), _) => key::from_cookie(self.request, name),
+            (KeySource::Query(name), _) => key::from_query(self.request, name),
+            (KeySource::Path(name), _) => self.path_parameter(rule, name),
+            (KeySource::Descriptor(_), _) => Err(Refusal::MissingKey),
+        }
+    }
+
+    fn path_parameter(&self, rule: &Rule, name: &str) -> Result<Part<'a>, Refusal> {
+        let patterns = &rule.conditions.paths;
+        let read =
+            |pattern: &Pattern, path: &'a [u8]| segments(path).nth(pattern.position_of(name)?);
+        let path = self.readings.get(self.candidate.reading as usize);
+        let value = path.and_then(|path| read(&patterns[self.candidate.pattern as usize], path));
+        // With `..`, a client could show us one value and a literal-minded service another.
+        let shows_another = |path| {
+            let mut matching = patterns.iter().filter(|pattern| pattern.matches(path));
+            matching.any(|pattern| read(pattern, path) != value)
+        };
+        if self.readings.climbs() && self.readings.iter().any(shows_another) {
+            return Err(Refusal::AmbiguousKey);
+        }
+        value.map(Part::from).ok_or(Refusal::MissingKey)
+    }
+
+    #[inline]
+    fn client(&self) -> Result<Network, Refusal> {
+        let address = self.client.ok_or(Refusal::NoAddress)?;
+        Ok(Network::of_client(address, self.policy.ipv6_prefix()))
+    }
+
+    /// A plan that the rule does not list gets the rule's own limits.
+    #[inline]
+    fn plan(&self, rule: &Rule) -> Option<(&'a str, Tier)> {
+        if rule.plans.is_empty() {
+            return None;
+        }
+        let from_header = || str::from_utf8(self.trusted_header(rule.plan_header.as_ref())?).ok();
+        let name = self.request.custom_plan.or_else(from_header)?;
+        Some((name, *rule.plans.get(name)?))
+    }
+
+    /// The last line of a header, if one of `header_proxies` sent it. A proxy that adds a line
+    /// rather than replacing the client's puts its own last.
+    #[inline]
+    fn trusted_header(&self, name: Option<&HeaderName>) -> Option<&'a [u8]> {
+        let line = self.request.header(name?).next_back()?;
+        let proxies = &self.policy.settings.header_proxies;
+        (!line.is_empty() && proxies.contains(self.request.peer?)).then_some(line)
+    }
+}

@@ -1,0 +1,213 @@
+//! What a request must be for a rule to apply.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use http::HeaderName;
+
+use super::descriptors::DescriptorConditions;
+use super::path::Pattern;
+use super::words::list;
+use crate::Error;
+use crate::web::HttpRequest;
+use crate::web::network::NetworkSet;
+
+/// A rule's `match`. Every kind that is given must hold, and within a kind any one value will do.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Conditions {
+    /// In upper case.
+    pub(crate) methods: Vec<String>,
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) paths: Vec<Pattern>,
+    /// Every one must hold.
+    pub(crate) headers: Vec<(HeaderName, ValueTest)>,
+    pub(crate) networks: NetworkSet,
+    /// With this the rule is for Envoy's descriptors, and has none of the other kinds.
+    pub(crate) descriptor: Option<DescriptorConditions>,
+}
+
+/// What a header or a descriptor's entry must be.
+#[derive(Clone, Debug)]
+pub(crate) enum ValueTest {
+    Present,
+    Absent,
+    OneOf(Vec<String>),
+    /// For `Upgrade`, a list that services read without regard to case. These are in lower case.
+    Lists(Vec<String>),
+}
+
+/// A host name in lower case.
+#[derive(Clone, Debug)]
+pub(crate) enum Host {
+    Exact(String),
+    /// `*.example.com`, kept as `.example.com`.
+    Below(String),
+}
+
+impl Conditions {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.methods.is_empty()
+            && self.hosts.is_empty()
+            && self.paths.is_empty()
+            && self.headers.is_empty()
+            && self.networks.list().is_empty()
+            && self.descriptor.is_none()
+    }
+
+    /// Tests everything but the host and the path, which the index settles.
+    #[inline]
+    pub(crate) fn admit_rest(&self, request: &HttpRequest<'_>, client: Option<IpAddr>) -> bool {
+        let is_method = |method: &String| method_covers(method, request.method);
+        any_or_none(&self.methods, is_method)
+            && (self.headers.iter()).all(|(name, test)| test.admits(request.header(name)))
+            && (self.networks.list().is_empty()
+                || client.is_some_and(|client| self.networks.matches_client(client)))
+    }
+
+    /// Whether an ordinary request can meet both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        fn meet<T>(ours: &[T], theirs: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
+            any_or_none(ours, |a| any_or_none(theirs, |b| overlap(a, b)))
+        }
+        let same_method = |a: &String, b: &String| {
+            method_covers(a, b.as_bytes()) || method_covers(b, a.as_bytes())
+        };
+        meet(&self.methods, &other.methods, same_method)
+            && meet(&self.hosts, &other.hosts, Host::overlaps)
+            && meet(&self.paths, &other.paths, Pattern::overlaps)
+            && meet(self.networks.list(), other.networks.list(), |a, b| {
+                a.overlaps(b)
+            })
+            && self.headers.iter().all(|(name, ours)| {
+                let mut same_name = other.headers.iter().filter(|(theirs, _)| theirs == name);
+                same_name.all(|(_, theirs)| ours.overlaps(theirs))
+            })
+    }
+}
+
+#[inline]
+fn any_or_none<T>(values: &[T], test: impl FnMut(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(test)
+}
+
+/// Most services answer HEAD by running their GET handler.
+#[inline]
+fn method_covers(rule: &str, sent: &[u8]) -> bool {
+    sent.eq_ignore_ascii_case(rule.as_bytes())
+        || (rule == "GET" && sent.eq_ignore_ascii_case(b"HEAD"))
+}
+
+impl ValueTest {
+    #[inline]
+    pub(crate) fn admits<'a>(&self, mut sent: impl Iterator<Item = &'a [u8]>) -> bool {
+        match self {
+            Self::Present => sent.any(|sent| !sent.is_empty()),
+            Self::Absent => sent.all(<[u8]>::is_empty),
+            Self::OneOf(values) => sent.any(|sent| values.iter().any(|it| it.as_bytes() == sent)),
+            Self::Lists(values) => sent
+                .flat_map(|line| line.split(|&b| b == b','))
+                .any(|item| {
+                    let item = item.trim_ascii();
+                    values
+                        .iter()
+                        .any(|it| item.eq_ignore_ascii_case(it.as_bytes()))
+                }),
+        }
+    }
+
+    /// The values are left out: these words go to logs, and a value may be a secret.
+    pub(crate) fn describe(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        kind: &str,
+        name: &str,
+    ) -> fmt::Result {
+        match self {
+            Self::Present => write!(f, " with {kind} {name}"),
+            Self::Absent => write!(f, " without {kind} {name}"),
+            Self::OneOf(_) | Self::Lists(_) => write!(f, " with a listed value of {kind} {name}"),
+        }
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::OneOf(ours), Self::OneOf(theirs)) | (Self::Lists(ours), Self::Lists(theirs)) => {
+                ours.iter().any(|v| theirs.contains(v))
+            }
+            _ => matches!(self, Self::Absent) == matches!(other, Self::Absent),
+        }
+    }
+}
+
+impl Host {
+    /// The longest name that DNS allows.
+    pub(crate) const MAX_LEN: usize = 253;
+
+    fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Exact(a), Self::Exact(b)) => a == b,
+            (Self::Exact(name), Self::Below(end)) | (Self::Below(end), Self::Exact(name)) => {
+                name.ends_with(end)
+            }
+            (Self::Below(a), Self::Below(b)) => a.ends_with(b) || b.ends_with(a),
+        }
+    }
+}
+
+impl FromStr for Host {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let lower = text.trim_end_matches('.').to_ascii_lowercase();
+        if let Ok(address) = lower.trim_matches(['[', ']']).parse::<IpAddr>() {
+            return Ok(Self::Exact(address.to_string()));
+        }
+        let name = lower.strip_prefix("*.").unwrap_or(&lower);
+        let is_allowed = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_');
+        let is_label = |label: &str| !label.is_empty() && label.bytes().all(is_allowed);
+        if name.len() > Self::MAX_LEN || !name.split('.').all(is_label) {
+            return Err(Error::invalid(format!(
+                "{text:?} is not a host name: write api.example.com or *.example.com, in ASCII, with no scheme, port or path"
+            )));
+        }
+        Ok(match lower.strip_prefix('*') {
+            Some(end) => Self::Below(end.to_owned()),
+            None => Self::Exact(lower),
+        })
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(name) => f.write_str(name),
+            Self::Below(end) => write!(f, "*{end}"),
+        }
+    }
+}
+
+impl fmt::Display for Conditions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(descriptor) = &self.descriptor {
+            return descriptor.fmt(f);
+        }
+        if self.is_empty() {
+            return f.write_str("every request");
+        }
+        if !self.methods.is_empty() {
+            write!(f, "{} ", list(&self.methods, " or "))?;
+        }
+        f.write_str("requests")?;
+        if !self.paths.is_empty() {
+            write!(f, " for {}", list(&self.paths, " or "))?;
+        }
+        if !self.hosts.is_empty() {
+            write!(f, " to {}", list(&self.hosts, " or "))?;
+        }
+        if !self.networks.list().is_empty() {
+            write!(f, " from {}", list(self.networks.list(), " or "))?;
+        }
+        (self.headers.iter()).try_for_each(|(name, test)| test.describe(f, "header", name.as_str()))
+    }
+}

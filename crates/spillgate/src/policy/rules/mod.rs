@@ -1,0 +1,230 @@
+//! What a policy says: its rules, and how to tell who a request's client is.
+
+pub(crate) mod collisions;
+pub(crate) mod conditions;
+pub(crate) mod descriptors;
+pub(crate) mod index;
+pub(crate) mod key;
+pub(crate) mod path;
+pub(crate) mod refusal;
+pub(crate) mod rule;
+pub(crate) mod words;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use self::descriptors::DomainIndex;
+use self::index::Index;
+use self::rule::{Needs, Rule};
+use crate::web::client::client_address;
+use crate::web::network::NetworkSet;
+use crate::web::{HeaderStyle, HttpRequest, Network};
+use crate::{Error, Limit};
+
+/// Rules, and how to tell who a request's client is. It holds no usage: see [`Gate`](super::Gate).
+///
+/// `Display` says what it enforces, a rule a line.
+#[derive(Clone)]
+pub struct Policy {
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) settings: Settings,
+    pub(crate) position_by_name: HashMap<String, usize>,
+    pub(crate) index: Index,
+    /// The rules that match Envoy's descriptors, which `index` leaves out.
+    pub(crate) rules_by_domain: HashMap<String, DomainIndex>,
+    /// What the rules that can reject read from a request.
+    pub(crate) enforced_needs: Needs,
+    pub(crate) enforces_by_network: bool,
+    pub(crate) matches_paths: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) trusted_proxies: NetworkSet,
+    pub(crate) header_proxies: NetworkSet,
+    pub(crate) exempt_networks: NetworkSet,
+    pub(crate) ipv6_prefix: u8,
+    pub(crate) max_held: usize,
+    pub(crate) headers: HeaderStyle,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            trusted_proxies: NetworkSet::default(),
+            header_proxies: NetworkSet::default(),
+            exempt_networks: NetworkSet::default(),
+            ipv6_prefix: 64,
+            max_held: 10_000,
+            headers: HeaderStyle::default(),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn checked_ipv6_prefix(prefix: u8) -> Result<u8, Error> {
+        match prefix {
+            1..=128 => Ok(prefix),
+            _ => Err(Error::invalid(format!(
+                "an IPv6 prefix is from 1 to 128 bits, not {prefix}"
+            ))),
+        }
+    }
+}
+
+impl Policy {
+    pub(crate) fn new(mut rules: Vec<Rule>, settings: Settings) -> Self {
+        for rule in &mut rules {
+            rule.index_overrides(settings.ipv6_prefix);
+        }
+        let enforced = || rules.iter().filter(|rule| !rule.is_shadow);
+        let names = rules.iter().map(|rule| rule.name.clone());
+        let mut rules_by_domain = HashMap::<_, DomainIndex>::default();
+        for (position, rule) in rules.iter().enumerate() {
+            if let Some(conditions) = &rule.conditions.descriptor {
+                for domain in &conditions.domains {
+                    let index = rules_by_domain.entry(domain.clone()).or_default();
+                    index.insert(position, conditions);
+                }
+            }
+        }
+        Self {
+            rules_by_domain,
+            position_by_name: names.zip(0..).collect(),
+            index: Index::new(rules.iter().map(|rule| &rule.conditions)),
+            enforced_needs: Needs::of(enforced()),
+            enforces_by_network: enforced().any(|rule| !rule.conditions.networks.list().is_empty()),
+            matches_paths: rules.iter().any(|rule| !rule.conditions.paths.is_empty()),
+            rules,
+            settings,
+        }
+    }
+
+    /// One rule, named `default`, that limits every request by its client's address.
+    ///
+    /// Excess requests are held for up to `max_delay`. `None` means 60 seconds for a leaky bucket,
+    /// and not at all for the others.
+    pub fn single(limit: Limit, max_delay: Option<Duration>) -> Self {
+        Self::new(vec![Rule::single(limit, max_delay)], Settings::default())
+    }
+
+    /// Sets the peers whose `X-Forwarded-For` is believed.
+    #[must_use]
+    pub fn with_trusted_proxies(mut self, proxies: impl IntoIterator<Item = Network>) -> Self {
+        self.settings.trusted_proxies = proxies.into_iter().collect();
+        self
+    }
+
+    /// Sets the peers whose cost and plan headers are believed. Each must set or remove those
+    /// headers on every request. A file that leaves the list to this call says `header_proxies = []`.
+    #[must_use]
+    pub fn with_header_proxies(mut self, proxies: impl IntoIterator<Item = Network>) -> Self {
+        self.settings.header_proxies = proxies.into_iter().collect();
+        self
+    }
+
+    /// Sets how many leading bits of an IPv6 address make one client. The default is 64.
+    ///
+    /// # Errors
+    ///
+    /// Unless `prefix` is from 1 to 128.
+    pub fn with_ipv6_prefix(mut self, prefix: u8) -> Result<Self, Error> {
+        self.settings.ipv6_prefix = Settings::checked_ipv6_prefix(prefix)?;
+        Ok(Self::new(self.rules, self.settings))
+    }
+
+    /// Sets how many requests may wait for their turn at once. The default is 10,000.
+    #[must_use]
+    pub fn with_max_held(mut self, most: usize) -> Self {
+        self.settings.max_held = most;
+        self
+    }
+
+    /// Sets which rate-limit headers answers carry.
+    #[must_use]
+    pub fn with_headers(mut self, style: HeaderStyle) -> Self {
+        self.settings.headers = style;
+        self
+    }
+
+    /// The rules, in the order of the file.
+    pub fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
+    /// The rule called `name`.
+    pub fn rule(&self, name: &str) -> Option<&Rule> {
+        self.position_by_name.get(name).map(|&at| &self.rules[at])
+    }
+
+    /// Whether `peer` is a trusted proxy.
+    #[inline]
+    pub fn trusts(&self, peer: IpAddr) -> bool {
+        self.settings.trusted_proxies.contains(peer)
+    }
+
+    /// How many leading bits of an IPv6 address make one client.
+    pub fn ipv6_prefix(&self) -> u8 {
+        self.settings.ipv6_prefix
+    }
+
+    /// The parts of a request that any rule reads.
+    pub fn needs(&self) -> Needs {
+        Needs::of(&self.rules)
+    }
+
+    /// The domains of Envoy's rate limit service that rules match, in no order.
+    pub fn domains(&self) -> impl Iterator<Item = &str> {
+        self.rules_by_domain.keys().map(String::as_str)
+    }
+
+    /// Whether any rule matches `domain`.
+    pub fn has_domain(&self, domain: &str) -> bool {
+        self.rules_by_domain.contains_key(domain)
+    }
+
+    #[inline]
+    pub(crate) fn exempts(&self, rule: &Rule, client: IpAddr) -> bool {
+        self.settings.exempt_networks.contains(client) || rule.exempt_networks.contains(client)
+    }
+
+    /// The peer's address or, if the peer is a trusted proxy, the rightmost untrusted entry of
+    /// `X-Forwarded-For`.
+    #[inline]
+    pub fn client_address(&self, request: &HttpRequest<'_>) -> Option<IpAddr> {
+        client_address(request, &self.settings.trusted_proxies)
+    }
+}
+
+impl From<Limit> for Policy {
+    fn from(limit: Limit) -> Self {
+        Self::single(limit, None)
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines = Vec::from_iter(self.rules.iter().map(Rule::to_string));
+        for (what, networks) in [
+            ("trusted proxies", &self.settings.trusted_proxies),
+            ("may set costs and plans", &self.settings.header_proxies),
+            ("exempt from every rule", &self.settings.exempt_networks),
+        ] {
+            if let networks @ [_, ..] = networks.list() {
+                lines.push(format!("{what}: {}", words::list(networks, ", ")));
+            }
+        }
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policy")
+            .field("rules", &self.rules)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,286 @@
+//! What an admitted request leaves open until its answer is known: estimates, charges that may not
+//! count, and concurrency slots. A [`ticket`] is the same thing as text.
+
+mod body;
+mod markers;
+mod ticket;
+mod ticket_format;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::{OptionFuture, join, join_all};
+use http::{HeaderMap, StatusCode};
+
+pub use self::body::PendingBody;
+pub use self::ticket::Settlement;
+pub(crate) use self::ticket::{Tickets, estimates};
+use super::active::{ActiveLimit, ActiveRule, ActiveTier, report};
+use super::rules::rule::Rule;
+use super::warnings;
+use crate::algorithm::Op;
+use crate::limiter::{self, Want};
+use crate::web::grpc_web::WebTrailers;
+use crate::web::{grpc, retry_after};
+use crate::{Decision, Error, Limit, Receipt, Request, Slot};
+
+/// The charges of an admitted request that depend on its response; see
+/// [`Verdict::take_pending`](super::Verdict::take_pending).
+///
+/// Show it the response with [`answered`](Self::answered). Dropping it frees its slots, and leaves
+/// every other charge as it is.
+#[derive(Default)]
+pub struct Pending {
+    charges: Vec<Charge>,
+    /// The status that `count` goes by, once it is known.
+    outcome: Option<StatusCode>,
+    web_trailers: Option<Box<WebTrailers>>,
+}
+
+/// What one limit was charged.
+struct Charge {
+    rule: Arc<ActiveRule>,
+    /// Where the limit is in the rule.
+    place: (usize, usize),
+    /// The position of the match that it is for.
+    call: usize,
+    key: u128,
+    cost: u64,
+    receipt: Option<Receipt>,
+    slot: Option<Slot>,
+    /// The real cost, once the response or the caller has given it.
+    reported: Option<u64>,
+    /// It can still be corrected.
+    is_open: bool,
+    /// The rule counts it as never settled, unless a real cost comes.
+    is_watched: bool,
+    /// It is for a ticket that the caller does not have yet, and goes back if it is dropped.
+    is_unclaimed: bool,
+    /// The store's latest answer on the key.
+    standing: Option<Decision>,
+}
+
+impl Pending {
+    /// Notes the charges of an admitted match, which is at position `call`. Each has its slot, if
+    /// it took one. Charges that are `for_ticket` go back unless one is issued.
+    pub(crate) fn add<'a>(
+        &mut self,
+        (call, for_ticket): (usize, bool),
+        (rule, tier): (&Arc<ActiveRule>, &ActiveTier),
+        charged: impl Iterator<Item = (&'a Want<'a>, Decision, Option<Slot>)>,
+    ) {
+        let mut is_watched = rule.rule().settled_by.is_some() && !for_ticket;
+        for (limit, (request, decision, slot)) in charged.enumerate() {
+            let mut charge = Charge::new(rule, (tier.position, limit), request.key, request.cost);
+            charge.is_open = !charge.limit().limit.is_concurrency();
+            charge.is_watched = charge.is_open && std::mem::take(&mut is_watched);
+            charge.is_unclaimed = for_ticket;
+            (charge.call, charge.slot) = (call, slot);
+            (charge.receipt, charge.standing) = (decision.receipt, Some(decision));
+            self.charges.push(charge);
+        }
+    }
+
+    #[cfg(feature = "tower")]
+    pub(crate) fn clock(&self) -> &crate::clock::Clock {
+        self.charges[0].limit().limiter.clock()
+    }
+
+    /// Whether a rule with `settle` has yet to learn the real cost. If the client leaves, read the
+    /// response to its end even so.
+    pub fn awaits_cost(&self) -> bool {
+        (self.charges.iter()).any(|it| it.is_watched && it.is_open && it.reported.is_none())
+    }
+
+    /// Settles what the head of the response decides, and adds the rate-limit headers to it, in
+    /// place of [`Verdict::headers`](super::Verdict::headers). Await it before sending the head, so
+    /// that the client's next request finds the quota as it should be.
+    ///
+    /// Returns itself if something lasts until the body ends; wrap that in a [`PendingBody`].
+    pub async fn answered(
+        mut self,
+        status: StatusCode,
+        headers: &mut HeaderMap,
+        has_body: bool,
+    ) -> Option<Self> {
+        self.outcome = grpc::outcome(status, headers);
+        self.web_trailers = WebTrailers::of(headers).map(Box::new);
+        self.settle_by(headers, has_body).await;
+        if let Some(length) = retry_after::pause_in(status, headers) {
+            self.pause(length).await;
+        }
+        if !has_body {
+            self.free_slots().await;
+        }
+        self.report(headers);
+        let is_open = |charge: &Charge| charge.is_open || charge.slot.is_some();
+        self.charges.iter().any(is_open).then_some(self)
+    }
+
+    /// As [`answered`](Self::answered), for a response that is not the service's, such as a proxy's
+    /// 504. If the request cannot have reached the service, charges that depend on its answer go
+    /// back. Otherwise they stay, but lead to no ban.
+    pub async fn unanswered(mut self, may_have_arrived: bool, headers: &mut HeaderMap) {
+        for charge in self.charges.iter_mut().filter(|_| !may_have_arrived) {
+            let rule = charge.rule.rule();
+            charge.reported = (rule.counted.is_some() || rule.settled_by.is_some()).then_some(0);
+        }
+        let _ = self.correct(|charge| charge.reported).await;
+        self.free_slots().await;
+        self.report(headers);
+    }
+
+    /// A piece of the body is going by.
+    pub(crate) fn see(&mut self, data: &[u8]) {
+        if let Some(trailers) = &mut self.web_trailers {
+            trailers.see(data);
+        }
+    }
+
+    /// The body has ended, with these trailers.
+    pub(crate) async fn close(mut self, mut trailers: HeaderMap) {
+        trailers.extend(self.web_trailers.iter().flat_map(|it| it.fields()));
+        // Compressed trailers cannot be read, and must not make every call a failure.
+        let if_unread = self.web_trailers.is_some().then_some(StatusCode::OK);
+        self.outcome = (self.outcome.or_else(|| grpc::status_in(&trailers))).or(if_unread);
+        self.settle_by(&trailers, false).await;
+        self.free_slots().await;
+    }
+
+    /// Settles each charge that the outcome and these headers or trailers decide.
+    async fn settle_by(&mut self, fields: &HeaderMap, more_may_come: bool) {
+        let outcome = self.outcome;
+        for charge in self.charges.iter_mut().filter(|charge| charge.is_open) {
+            charge.reported = match outcome {
+                Some(status) if !charge.rule().counts(status) => Some(0),
+                _ => charge.reported.or_else(|| charge.cost_in(fields)),
+            };
+        }
+        let corrected = self.correct(|charge| {
+            let lacks_outcome = charge.rule().counted.is_some() && outcome.is_none();
+            let lacks_cost = charge.rule().settled_by.is_some() && charge.reported.is_none();
+            let waits = more_may_come && (lacks_outcome || lacks_cost);
+            (!waits).then(|| charge.reported.unwrap_or(charge.cost))
+        });
+        // If the store fails, the estimate stays charged, and the client is none the worse.
+        let _ = corrected.await;
+    }
+
+    /// Corrects each open charge for which `real_cost` has an answer.
+    async fn correct(&mut self, real_cost: impl Fn(&Charge) -> Option<u64>) -> Result<(), Error> {
+        let has_outcome = self.outcome.is_some();
+        let open = self.charges.iter_mut().filter(|charge| charge.is_open);
+        // All are sent at once, so that a client cannot dodge the later ones by leaving.
+        let corrections = open.filter_map(|charge| {
+            let cost = real_cost(charge)?;
+            Some(charge.correct(cost, has_outcome))
+        });
+        let corrections = join_all(corrections);
+        corrections.await.into_iter().collect()
+    }
+
+    async fn free_slots(&mut self) {
+        let slots = self.charges.iter_mut().filter_map(|it| it.slot.take());
+        let releases = join_all(slots.map(Slot::release));
+        releases.await;
+    }
+
+    async fn pause(&self, length: Duration) {
+        for charge in &self.charges {
+            let (tier, limit) = charge.place;
+            if let Some(longest) = charge.rule().longest_pause
+                && limit == charge.rule.tiers[tier].pace
+            {
+                let _ = limiter::pause(charge.request(), length.min(longest)).await;
+            }
+        }
+    }
+
+    fn report(&self, headers: &mut HeaderMap) {
+        let shown = self.charges.iter().filter(|charge| !charge.rule.is_shadow);
+        let standings = shown.filter_map(|it| Some((it.limit(), it.standing.as_ref()?)));
+        if let Some(first) = self.charges.first() {
+            let standings = smallvec::SmallVec::<[_; 4]>::from_iter(standings);
+            report(first.rule.policy.settings.headers, &standings, None).apply(headers);
+        }
+    }
+}
+
+impl Charge {
+    fn new(rule: &Arc<ActiveRule>, place: (usize, usize), key: u128, cost: u64) -> Self {
+        Self {
+            rule: Arc::clone(rule),
+            place,
+            call: 0,
+            key,
+            cost,
+            receipt: None,
+            slot: None,
+            reported: None,
+            is_open: true,
+            is_watched: false,
+            is_unclaimed: false,
+            standing: None,
+        }
+    }
+
+    fn rule(&self) -> &Rule {
+        self.rule.rule()
+    }
+
+    fn limit(&self) -> &ActiveLimit {
+        &self.rule.tiers[self.place.0].limits[self.place.1]
+    }
+
+    fn request(&self) -> Want<'_> {
+        Request::new(&self.limit().limiter, self.key).cost(self.cost)
+    }
+
+    /// If the request `has_outcome`, what stays charged is known to count, and can lead to a ban.
+    async fn correct(&mut self, cost: u64, has_outcome: bool) -> Result<(), Error> {
+        self.is_open = false;
+        let request = self.request();
+        let evidence = (has_outcome && cost > 0).then(|| request.limiter.evidence());
+        let charge = |terms| {
+            request
+                .cost(cost)
+                .entry_under(terms)
+                .apply(Op::Charge { delay: 0 })
+        };
+        let evidence = OptionFuture::from(evidence.flatten().map(charge));
+        let (standing, _) = join(limiter::settle(request, self.receipt, cost), evidence).await;
+        self.standing = standing?.or(self.standing);
+        Ok(())
+    }
+
+    /// The real cost, if the rule reads one from the response and these fields have it.
+    fn cost_in(&self, fields: &HeaderMap) -> Option<u64> {
+        let name = self.rule().settled_by.as_ref()?;
+        let text = fields.get_all(name).iter().next_back()?.to_str().ok();
+        let cost = text.and_then(|text| text.trim().parse().ok());
+        let cost = cost.filter(|cost| *cost <= Limit::MAX_COUNT);
+        if cost.is_none() {
+            warnings::bad_reported_cost(&self.rule.tallies.bad_reported_cost, self.rule(), name);
+        }
+        cost
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        if let Some(receipt) = self.receipt.filter(|_| self.is_unclaimed) {
+            self.request().undo(receipt);
+        } else if self.is_watched && self.reported.is_none() {
+            self.rule.tallies.unsettled.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules = Vec::from_iter(self.charges.iter().map(|it| it.rule().name()));
+        f.debug_tuple("Pending").field(&rules).finish()
+    }
+}

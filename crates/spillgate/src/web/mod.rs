@@ -1,0 +1,20 @@
+//! What HTTP says of a client, and what a client is told. It knows nothing of policies.
+
+pub(crate) mod client;
+pub(crate) mod grpc;
+pub(crate) mod grpc_web;
+pub(crate) mod headers;
+pub(crate) mod network;
+pub(crate) mod rejection;
+pub(crate) mod request;
+pub(crate) mod retry_after;
+pub(crate) mod translated;
+
+pub use self::headers::{HeaderStyle, RateLimitHeaders};
+pub use self::network::Network;
+pub use self::rejection::{Rejection, problem};
+pub use self::request::HttpRequest;
+pub use self::retry_after::parse_retry_after;
+
+/// By default, a server's `Retry-After` is believed up to this.
+pub(crate) const DEFAULT_MAX_PAUSE: std::time::Duration = std::time::Duration::from_secs(86_400);
