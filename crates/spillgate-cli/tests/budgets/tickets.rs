@@ -134,7 +134,8 @@ pub fn requests_and_tokens_go_together(store: &str) {
     assert_eq!(second.json()["rejected_by"], json!(["tokens"]));
     assert_eq!(second.json().get("ticket"), None);
     await_left(59, 1000);
-    assert_eq!(settle(fleet.api(1), &ticket, 400), settled(59));
+    let by_rule = json!({"tokens": 400});
+    assert_eq!(settle(fleet.api(1), &ticket, by_rule), settled(59));
     await_left(59, 9600);
 
     let ticket = reserve(fleet.api(0), both(5, 600));
@@ -150,7 +151,8 @@ pub fn requests_and_tokens_go_together(store: &str) {
 
     let each = json!({"rule": "tokens", "key": "b", "cost": 500});
     let ticket = reserve(fleet.api(0), json!({"all": [each, each]}));
-    assert_eq!(settle(fleet.api(1), &ticket, 200), settled(9600));
+    let by_rule = json!({"tokens": 200});
+    assert_eq!(settle(fleet.api(1), &ticket, by_rule), settled(9600));
 }
 
 pub fn a_ticket_outlives_a_reload(store: &str) {

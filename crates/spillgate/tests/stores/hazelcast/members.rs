@@ -189,7 +189,7 @@ async fn a_member_with_settings_of_its_own_starts_late_and_meets_a_flood() {
     );
     let (store, inspector) = on_real_time(&cluster, "flood").await;
     let daily = store.limiter("daily", limit(SlidingLog, "5/day"));
-    assert!(!store.is_ready() && daily.check("a").await.unwrap().is_degraded());
+    assert!(!store.is_ready() && daily.check("early").await.unwrap().is_degraded());
     block_in_place(|| cluster.start_members(&[0]));
     eventually("the store is back", async || {
         store.shared_stats().unwrap().healthy

@@ -271,6 +271,21 @@ pub async fn a_deadline_hurries_one_caller_and_its_charge_still_arrives(server: 
     assert_eq!(remaining(&limiter, "a").await, 500);
 }
 
+pub async fn debts_leave_room_for_usage_under_a_tiny_cap(server: &impl Stoppable) {
+    const CAP: usize = 128 << 10;
+    let clock = ManualClock::at(START);
+    let store = node(&hasty_builder().max_bytes(CAP), &clock, server).await;
+    let daily = store.limiter("daily", limit(SlidingCounter, "3/day"));
+    let flooded = store.limiter("flooded", limit(SlidingCounter, "100/min"));
+    freeze(server, &[&store]).await;
+    for key in 0..3000u32 {
+        assert!(flooded.check(key).await.unwrap().is_degraded());
+    }
+    assert_eq!(admitted(&daily, "a", 10).await, 3);
+    assert!(store.memory_stats().bytes <= CAP);
+    thaw(server, &[&store]).await;
+}
+
 pub async fn many_blocked_keys_free_none_and_debts_stay_under_the_cap(server: &impl Stoppable) {
     const CAP: usize = 8 << 20;
     let clock = ManualClock::at(START);

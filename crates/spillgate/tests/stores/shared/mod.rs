@@ -101,6 +101,7 @@ macro_rules! outage_suite {
                 a_debt_is_never_charged_to_a_later_window
                 a_late_answer_is_squared_with_what_the_node_decided
                 a_deadline_hurries_one_caller_and_its_charge_still_arrives
+                debts_leave_room_for_usage_under_a_tiny_cap
                 many_blocked_keys_free_none_and_debts_stay_under_the_cap
             }
             shared::outages {

@@ -25,7 +25,9 @@ pub(in crate::store::shared) struct Debts {
     keys: AtomicUsize,
     /// Keys whose debt was dropped for want of memory, and not yet logged.
     dropped: AtomicUsize,
-    /// The bytes that one shard may take.
+    /// Bytes in all the shards.
+    bytes: AtomicUsize,
+    /// Once they take more than this, a shard that is over its even share drops debts.
     budget: usize,
     local: MemoryStore,
 }
@@ -92,7 +94,8 @@ impl Debts {
             shards: (0..LANES).map(|_| Mutex::default()).collect(),
             keys: AtomicUsize::new(0),
             dropped: AtomicUsize::new(0),
-            budget: (local.budget() / 4 / LANES).max(8 * KEY_BYTES),
+            bytes: AtomicUsize::new(0),
+            budget: local.budget() / 4,
             local,
         }
     }
@@ -115,14 +118,17 @@ impl Debts {
         let keys = |shard: &Shard| shard.debts.len() + shard.in_flight.len();
         let (keys_before, bytes_before) = (keys(&shard), shard.bytes);
         let result = change(&mut shard, now);
-        if shard.bytes > self.budget {
-            let dropped = shard.shrink_to(self.budget / 4 * 3, now);
+        let bytes = shard.bytes;
+        let total = (self.bytes.load(Relaxed) + bytes).saturating_sub(bytes_before);
+        if total > self.budget && bytes > bytes_before.max(self.budget / LANES) {
+            let dropped = shard.shrink_to(bytes / 4 * 3, now);
             self.dropped.fetch_add(dropped, Relaxed);
         }
         if shard.debts.capacity() > 4 * shard.debts.len() {
             shard.debts.shrink_to_fit();
         }
         (self.keys).fetch_add(keys(&shard).wrapping_sub(keys_before), Relaxed);
+        (self.bytes).fetch_add(shard.bytes.wrapping_sub(bytes_before), Relaxed);
         self.local.account(bytes_before, shard.bytes);
         result
     }
