@@ -1,4 +1,4 @@
-//! What a limit is kept per.
+//! Keys: who or what a limit is kept for. You need this module only to make a key of your own type.
 
 use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -14,7 +14,7 @@ use std::sync::Arc;
 /// To use your own type, pass its parts on:
 ///
 /// ```
-/// use spillgate::{Key, KeySink};
+/// use spillgate::key::{Key, KeySink};
 ///
 /// struct UserId(u64);
 ///

@@ -47,32 +47,43 @@ mod decision;
 mod error;
 #[cfg(feature = "policy")]
 pub mod http;
-mod key;
+pub mod key;
 #[cfg(feature = "tower")]
 mod layers;
 mod limit;
-mod limiter;
+pub mod limiter;
 #[cfg(feature = "redis")]
 #[doc(hidden)]
 pub mod pem;
 #[cfg(feature = "policy")]
 pub mod policy;
 mod rate;
-mod store;
+pub mod store;
 #[cfg(feature = "policy")]
 mod web;
 
 pub use clock::ManualClock;
-pub use decision::{Decision, Decisions, Receipt};
+pub use decision::Decision;
 pub use error::Error;
-pub use key::{Key, KeySink, Parts};
 pub use limit::{Algorithm, Limit, Refill};
-pub use limiter::{AsyncLimiter, Concurrency, Limiter, Request, Reservation, Slot};
 pub use rate::{Rate, parse_duration};
-pub use store::Store;
-pub use store::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};
+#[doc(inline)]
+pub use {
+    key::Key,
+    limiter::{AsyncLimiter, Concurrency, Limiter},
+    store::Store,
+};
+
+// Programs import these from the root too. The reference shows each in its module only.
 #[cfg(feature = "_shared")]
-pub use store::shared::{OnStoreError, SharedStats, StoreBuilder};
+#[doc(hidden)]
+pub use store::{OnStoreError, SharedStats, StoreBuilder};
+#[doc(hidden)]
+pub use {
+    key::{KeySink, Parts},
+    limiter::{Decisions, Receipt, Request, Reservation, Slot},
+    store::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile},
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

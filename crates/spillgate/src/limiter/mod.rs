@@ -1,6 +1,8 @@
-//! Limiters. [`Limiter`] and [`AsyncLimiter`] are thin handles on one [`Core`], and all that they do
-//! beyond a plain check is written once: [`admit`] decides a set, with its [`blocks`] and
-//! [`concurrency`] slots; [`wait`] holds it until its turn; and [`settle`] corrects its charges.
+//! Limiters, and what their calls take and return.
+
+// `Limiter` and `AsyncLimiter` are thin handles on one `Core`. All that they do beyond a plain check
+// is written once: `admit` decides a set, with its `blocks` and `concurrency` slots; `wait` delays it
+// until its turn; and `settle` corrects its charges.
 
 mod admit;
 mod asynchronous;
@@ -30,6 +32,7 @@ pub(crate) use self::request::Want;
 pub use self::settle::Reservation;
 #[cfg(feature = "policy")]
 pub(crate) use self::{concurrency::renew, set::MAX_REQUESTS, settle::settle};
+pub use crate::decision::{Decisions, Receipt};
 use crate::{Limit, MemoryStore, Store};
 
 impl MemoryStore {

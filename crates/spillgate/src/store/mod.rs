@@ -1,4 +1,7 @@
-//! Where usage is kept. A store makes a decision atomic, and nothing more.
+//! Where usage is kept: in memory, or in Redis or Hazelcast, where many processes share it.
+//!
+//! [`Store`] is any of them. Use [`MemoryStore`] to set a memory cap for synchronous limiters, and
+//! [`StateFile`] to keep their usage across restarts.
 
 mod entry;
 #[cfg(feature = "hazelcast")]
@@ -14,10 +17,13 @@ use std::sync::Arc;
 
 pub(crate) use self::entry::{Entry, Grouping, Member, decide};
 use self::memory::Terms;
+pub use self::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};
 #[cfg(feature = "_shared")]
-use self::shared::{SharedStats, SharedStore, StoreBuilder};
+use self::shared::SharedStore;
+#[cfg(feature = "_shared")]
+pub use self::shared::{OnStoreError, SharedStats, StoreBuilder};
 use crate::clock::block_on;
-use crate::{Decision, Error, Key, MemoryStore};
+use crate::{Decision, Error, Key};
 
 /// Any store, behind the async calls. Clones share it.
 #[derive(Clone, Debug)]
@@ -86,7 +92,7 @@ impl Store {
     }
 
     /// What this process keeps: every key or, beside a shared store, the usage that it last saw.
-    pub fn memory_stats(&self) -> crate::MemoryStats {
+    pub fn memory_stats(&self) -> MemoryStats {
         self.local.stats()
     }
 
@@ -116,7 +122,7 @@ impl Store {
     pub(crate) fn keeps_whole_limits_in_outages(&self) -> bool {
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.shared {
-            return shared.on_store_error() == shared::OnStoreError::Local;
+            return shared.on_store_error() == OnStoreError::Local;
         }
         true
     }
