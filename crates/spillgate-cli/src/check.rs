@@ -9,6 +9,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use spillgate::policy::HttpRequest;
 
 use crate::settings::Flags;
+use crate::ways_in::access::Access;
+use crate::ways_in::envoy;
 
 /// It takes every flag of `serve`, so that a whole command line can be checked, but its help
 /// lists only those that shape the policy.
@@ -57,7 +59,7 @@ fn hide_unless_relevant(arg: Arg) -> Arg {
 /// Prints the policy in words, or what the request meets. Charges nothing and opens no store.
 pub fn run(check: Check) -> anyhow::Result<()> {
     let loaded = check.settings.load()?;
-    let envoy = loaded.settings.envoy.sources().load()?;
+    let envoy = envoy::Sources::new(&loaded.settings.envoy).load()?;
     for warning in &envoy.warnings {
         eprintln!("warning: {warning}");
     }
@@ -77,9 +79,7 @@ pub fn run(check: Check) -> anyhow::Result<()> {
         }
     };
     // Only a warning: the token is a secret, and so is seldom at hand where files are checked.
-    if let Err(error) =
-        crate::api::Access::new(&loaded.settings.api).and(crate::envoy::guard(&loaded))
-    {
+    if let Err(error) = Access::new(&loaded.settings.api).and(envoy::guard(&loaded)) {
         eprintln!("warning: serve would not start: {error}");
     }
     // Whoever closed the pipe has read enough.

@@ -1,19 +1,14 @@
 //! The `spillgate` command.
 
-mod api;
 mod check;
 mod completions;
-mod envoy;
-mod listener;
 mod monitor;
-mod problem;
-mod proxy;
-mod reload;
 mod replay;
+mod runtime;
 mod serve;
 mod settings;
-mod state;
-mod tls;
+mod ways_in;
+mod words;
 
 use std::process::ExitCode;
 
@@ -46,7 +41,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     // `serve` starts the log once it has read its settings.
     if !matches!(cli.command, Command::Serve(_)) {
-        monitor::logs::LogSettings::default().start();
+        monitor::logs::start(&settings::LogSettings::default());
     }
     let outcome = match cli.command {
         Command::Serve(flags) => serve::run(flags),

@@ -5,7 +5,7 @@
 
 pub mod client;
 #[allow(dead_code, reason = "the peer uses a part")]
-#[path = "../../../spillgate-cli/src/envoy/messages.rs"]
+#[path = "../../../spillgate-cli/src/ways_in/envoy/messages.rs"]
 mod messages;
 mod peer;
 

@@ -15,10 +15,9 @@ mod status;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use spillgate::policy::Gate;
+use spillgate::policy::{Counts, Gate};
 use tokio::sync::Mutex;
 
-use crate::envoy;
 use crate::settings::Settings;
 pub use latency::{Stopwatch, Way};
 pub use rejected::MostRejected;
@@ -26,7 +25,8 @@ pub use rejected::MostRejected;
 /// Reads the figures from wherever they are kept.
 pub struct Monitor {
     gate: Gate,
-    envoy: Arc<envoy::Service>,
+    /// What the limits outside the policy have seen, by name.
+    envoy_counts: Box<dyn Fn() -> Vec<(String, Counts)> + Send + Sync>,
     most_rejected: MostRejected,
     /// Without credentials.
     store_name: String,
@@ -47,13 +47,13 @@ pub enum Report {
 impl Monitor {
     pub fn new(
         gate: &Gate,
-        envoy: &Arc<envoy::Service>,
+        envoy_counts: impl Fn() -> Vec<(String, Counts)> + Send + Sync + 'static,
         most_rejected: MostRejected,
         settings: &Settings,
     ) -> Arc<Self> {
         Arc::new(Self {
             gate: gate.clone(),
-            envoy: Arc::clone(envoy),
+            envoy_counts: Box::new(envoy_counts),
             most_rejected,
             store_name: match gate.store().is_memory() {
                 true => "memory".to_owned(),

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use spillgate::policy::{Network, Rule};
 
-use crate::replay::words::excerpt;
+use crate::words::excerpt;
 
 const MOST_PARTS: usize = 8;
 const MOST_CHARACTERS: usize = 64;

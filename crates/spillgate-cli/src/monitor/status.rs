@@ -12,7 +12,7 @@ impl Monitor {
     pub(super) fn status(&self) -> Vec<u8> {
         let enforcer = self.gate.current();
         let own = enforcer.counts().map(|(rule, it)| policy_rule(rule, it));
-        let envoy = (self.envoy.counts().into_iter())
+        let envoy = ((self.envoy_counts)().into_iter())
             .map(|(name, counts)| json!({ "name": name, "counts": counted(counts) }));
         let store = self.gate.store();
         let memory = store.memory_stats();

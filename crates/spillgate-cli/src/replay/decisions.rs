@@ -7,9 +7,9 @@ use spillgate::policy::Outcome;
 
 use super::study::Plan;
 use super::traffic::Traffic;
-use super::words::inert_json;
 use super::{engine, progress};
-use crate::api::open_decision;
+use crate::ways_in::api::open_decision;
+use crate::words::inert_json;
 
 /// A request that was turned away without any limit being asked, and that no wait will help.
 const REFUSED: &[u8] =

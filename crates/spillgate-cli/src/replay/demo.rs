@@ -7,11 +7,11 @@ use console::style;
 use spillgate::policy::Policy;
 use spillgate::{Algorithm, Limit, Rate};
 
-use super::gauges::{Axis, SECOND};
+use super::gauges::Axis;
 use super::input::{Blocks, Reader, Wanted};
 use super::study::{Plan, Row, Study};
 use super::tally::{Charts, Subject};
-use super::words::span;
+use crate::words::{SECOND, span};
 
 const RATE: Rate = Rate::per_minute(10);
 const AXIS: Axis = Axis {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-pub const SECOND: u64 = 1_000_000;
+use crate::words::SECOND;
 
 /// How much each client has had in the period that ends now.
 pub struct Window {

@@ -17,7 +17,6 @@ mod survey;
 mod tally;
 mod threads;
 mod traffic;
-pub mod words;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -36,6 +35,7 @@ use self::suggest::Suggestions;
 use self::tally::Charts;
 use self::traffic::Traffic;
 use crate::settings::{Flags, LimitFlags};
+use crate::words;
 
 /// The arguments of `replay`.
 #[derive(Args)]

@@ -6,11 +6,12 @@ use spillgate::Limit;
 use spillgate::policy::Policy;
 
 use super::engine::Candidate;
-use super::gauges::{Axis, SECOND};
+use super::gauges::Axis;
 use super::survey::Survey;
 use super::tally::{Charts, Subject, Tally, Trial, periods};
 use super::traffic::Traffic;
 use super::{progress, threads};
+use crate::words::SECOND;
 
 /// What is tried. The candidates of a plan differ in their limits alone.
 pub struct Plan {

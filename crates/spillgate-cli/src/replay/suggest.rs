@@ -14,8 +14,8 @@ use super::engine::{micros, replay_limit};
 use super::report::{Cell, Log, Table};
 use super::survey::Survey;
 use super::traffic::Traffic;
-use super::words::{period, plural};
 use super::{progress, threads};
+use crate::words::{period, plural};
 
 const PERIODS: [u64; 4] = [1, 60, 3600, 86_400];
 /// Clients left untouched, in thousandths.

@@ -7,8 +7,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use spillgate::Store;
 use spillgate::policy::Policy;
 
-use crate::api::DEFAULT_RULE;
 use crate::settings::{ApiSettings, Settings};
+use crate::ways_in::api::DEFAULT_RULE;
 
 const MAX_POLICY_LINES: usize = 30;
 const ESCAPED_IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');

@@ -5,15 +5,17 @@ pub mod announce;
 use std::sync::Arc;
 use std::time::Duration;
 
+use spillgate::Store;
 use spillgate::policy::Gate;
 use tokio::time::timeout;
 
-use crate::api::{self, Access};
-use crate::listener::{Buffers, Drain, Listeners, Options, Timeouts};
-use crate::monitor::{Monitor, MostRejected};
-use crate::reload::Reloader;
-use crate::settings::{Flags, Loaded, ProcessSettings};
-use crate::{envoy, proxy, state};
+use crate::monitor::{Monitor, MostRejected, logs};
+use crate::runtime::listener::{Buffers, Drain, Listeners, Options, Timeouts};
+use crate::runtime::reload::Reloader;
+use crate::runtime::state;
+use crate::settings::{Flags, Loaded, ProcessSettings, Settings};
+use crate::ways_in::access::Access;
+use crate::ways_in::{api, envoy, proxy};
 
 /// File descriptors kept back from clients: for the runtimes, the store, files and refusals.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -26,15 +28,16 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     // First, so that it notices a change made while we start.
     let reloader = Reloader::new(flags.clone());
     let loaded = flags.load()?;
-    let log = loaded.settings.log.start_queued()?;
+    let log = logs::start_queued(&loaded.settings.log)?;
     let grpc = envoy::guard(&loaded)?;
     let Loaded {
         settings,
         policy,
         fixed,
     } = loaded;
-    let follower = envoy::Follower::new(settings.envoy.sources());
-    let envoy_config = settings.envoy.sources().load()?;
+    let sources = envoy::Sources::new(&settings.envoy);
+    let follower = envoy::Follower::new(sources.clone());
+    let envoy_config = sources.load()?;
     let process = &settings.process;
     let access = Access::new(&settings.api)?;
 
@@ -48,7 +51,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         announcements.push(format!("  for Envoy: {}", envoy_config.summary()));
     }
 
-    let store = (listeners.runtime()).block_on(settings.store.open(process.max_memory))?;
+    let store = (listeners.runtime()).block_on(open_store(&settings))?;
     let store = (state.as_ref()).map_or(store, |state| state.store.clone().into());
     announcements.push(announce::store(&store, &settings));
     announcements.extend(restored);
@@ -59,6 +62,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let most_rejected = MostRejected::watching(&gate, listeners.runtime());
     let service = envoy::Service::new(envoy_config, &settings.envoy, &gate, listeners.shutdown());
     let service = Arc::new(service);
+    let counted = Arc::clone(&service);
 
     let address = api::listen(
         &mut listeners,
@@ -66,7 +70,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         access,
         &gate,
         &service,
-        Monitor::new(&gate, &service, most_rejected, &settings),
+        Monitor::new(&gate, move || counted.counts(), most_rejected, &settings),
         options.clone(),
     )?;
     if let Some(guard) = grpc {
@@ -105,6 +109,19 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let give_back = async { _ = timeout(TIME_TO_GIVE_BACK, store.release_leases()).await };
     listeners.run(drain, give_back)?;
     state.map_or(Ok(()), state::State::close)
+}
+
+/// Opens the store, whose background work then runs on the current runtime.
+async fn open_store(all: &Settings) -> anyhow::Result<Store> {
+    let settings = &all.store;
+    let builder = Store::builder()
+        .namespace(&settings.namespace)
+        .on_store_error(settings.on_store_error)
+        .timeout(settings.store_timeout)
+        // A secret made from a file ends in a line break, and nodes must agree all the same.
+        .secret(settings.store_secret.as_deref().unwrap_or_default().trim())
+        .max_bytes(all.process.max_memory.as_u64().try_into()?);
+    Ok(builder.connect(&settings.store.0).await?)
 }
 
 /// `descriptors_each` is how many file descriptors one more connection on every port would take.

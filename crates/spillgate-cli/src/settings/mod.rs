@@ -3,12 +3,17 @@
 //!
 //! clap's `requires` and `conflicts_with` would see flags only, so such rules are checked in code.
 
+mod envoy;
+mod log;
+mod proxy;
 mod sources;
 mod store;
+mod upstream;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -17,13 +22,12 @@ use clap::Args;
 use spillgate::policy::{HeaderStyle, Network, Policy, PolicyFile};
 use spillgate::{Algorithm, Limit, Refill, parse_duration};
 
-use crate::api::Token;
-use crate::envoy::EnvoySettings;
-use crate::monitor::logs::LogSettings;
-use crate::proxy::ProxySettings;
-use crate::state::StateSettings;
+pub use envoy::EnvoySettings;
+pub use log::{LogFormat, LogLevel, LogSettings};
+pub use proxy::ProxySettings;
 pub use sources::{Flags, Loaded};
-pub use store::StoreSettings;
+pub use store::{StateSettings, StoreSettings, is_off};
+pub use upstream::{Scheme, Target};
 
 /// Everything that `serve` can be told.
 #[derive(Args)]
@@ -136,6 +140,23 @@ pub struct ApiSettings {
     pub allowed_hosts: Vec<String>,
 }
 
+/// The secret. It has no `Debug` or `Display`, so that it cannot reach a log.
+#[derive(Clone)]
+pub struct Token(pub String);
+
+impl FromStr for Token {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // Secrets made from files end in a line break.
+        let text = text.trim();
+        if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err("a token is one or more ASCII letters, digits and marks, with no spaces");
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
 /// Resources and patience, for every port.
 #[derive(Args)]
 pub struct ProcessSettings {
@@ -241,7 +262,7 @@ fn rate_text(text: &str) -> Result<String, spillgate::Error> {
 }
 
 /// An address and port to listen on. `localhost` is the only name it knows.
-pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let address = match text.strip_prefix("localhost:") {
         Some(port) => format!("127.0.0.1:{port}").parse(),
         None => text.parse(),
@@ -264,7 +285,7 @@ fn thread_count(text: &str) -> Result<NonZeroUsize, String> {
 }
 
 /// A duration that is not zero, for a timeout.
-pub fn positive_duration(text: &str) -> anyhow::Result<Duration> {
+fn positive_duration(text: &str) -> anyhow::Result<Duration> {
     let duration = parse_duration(text)?;
     ensure!(!duration.is_zero(), "it must be longer than 0");
     Ok(duration)

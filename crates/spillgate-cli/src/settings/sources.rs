@@ -121,7 +121,7 @@ fn from_file(
     directory: &Path,
 ) -> Result<Option<Vec<OsString>>, spillgate::Error> {
     let parse = |text: &str| match arg.get_value_hint() {
-        _ if id == "state" && crate::state::is_off(text) => validated(arg, text.into()),
+        _ if id == "state" && super::is_off(text) => validated(arg, text.into()),
         // A path in the file means the same wherever the server is started.
         ValueHint::AnyPath | ValueHint::FilePath | ValueHint::DirPath => {
             validated(arg, directory.join(text).into())

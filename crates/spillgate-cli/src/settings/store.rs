@@ -1,13 +1,14 @@
 //! Where usage is kept.
 
 use std::convert::Infallible;
+use std::ffi::OsStr;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use clap::Args;
-use spillgate::{OnStoreError, Store};
+use spillgate::OnStoreError;
 
 use super::positive_duration;
 
@@ -39,23 +40,28 @@ impl StoreSettings {
     pub fn is_memory(&self) -> bool {
         self.store.0 == "memory"
     }
+}
 
-    /// Opens the store, whose background work then runs on the current runtime.
-    pub async fn open(&self, max_memory: ByteSize) -> anyhow::Result<Store> {
-        let builder = Store::builder()
-            .namespace(&self.namespace)
-            .on_store_error(self.on_store_error)
-            .timeout(self.store_timeout)
-            // A secret made from a file ends in a line break, and nodes must agree all the same.
-            .secret(self.store_secret.as_deref().unwrap_or_default().trim())
-            .max_bytes(max_memory.as_u64().try_into()?);
-        Ok(builder.connect(&self.store.0).await?)
-    }
+/// How the memory store outlives a restart.
+#[derive(Args)]
+pub struct StateSettings {
+    /// File that keeps the memory store's usage across restarts, or none [default: one for each --listen address, in ~/.local/state/spillgate]
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
+
+    /// Time between saves, and so about what a crash loses; at least a second for each 20 MiB in the store
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
+    pub state_interval: Duration,
+}
+
+/// Whether this value of `--state` turns saving off.
+pub fn is_off(value: impl AsRef<OsStr>) -> bool {
+    value.as_ref().eq_ignore_ascii_case("none")
 }
 
 /// It is displayed without credentials. Parsing cannot fail, because clap would quote the text.
 #[derive(Clone)]
-pub struct StoreUrl(String);
+pub struct StoreUrl(pub String);
 
 impl FromStr for StoreUrl {
     type Err = Infallible;

@@ -5,7 +5,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "a caller uses a part")]
-#[path = "../../src/envoy/messages.rs"]
+#[path = "../../src/ways_in/envoy/messages.rs"]
 mod messages;
 
 mod charging;

@@ -6,7 +6,6 @@ use std::io;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use clap::{Args, ValueEnum};
 use spillgate::{Limit, Limiter, Rate};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
@@ -17,83 +16,46 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
 
 use self::queue::Backlog;
+use crate::settings::{LogFormat, LogLevel, LogSettings};
 
 /// What one statement in the code may log at once. After that it gets a line a second.
 const BURST: u64 = 200;
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
-/// What is logged, and how.
-#[derive(Args, Default)]
-pub struct LogSettings {
-    /// The least that is logged
-    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
-    log_level: Level,
-
-    /// Lines of text, or one JSON object a line
-    #[arg(
-        long,
-        value_name = "FORMAT",
-        default_value = "text",
-        ignore_case = true
-    )]
-    log_format: Format,
+/// Starts a log that writes each line at once. A process has one log.
+pub fn start(settings: &LogSettings) {
+    start_on(settings, io::stderr);
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum Level {
-    // There is nothing finer to show.
-    #[default]
-    #[value(alias = "debug", alias = "trace")]
-    Info,
-    #[value(alias = "warning")]
-    Warn,
-    Error,
-    Off,
+/// Starts a log that no thread waits for, even if nobody reads it.
+pub fn start_queued(settings: &LogSettings) -> io::Result<Backlog> {
+    let (queue, backlog) = queue::start(io::stderr(), &DROPPED)?;
+    start_on(settings, queue);
+    Ok(backlog)
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum Format {
-    #[default]
-    Text,
-    Json,
-}
-
-impl LogSettings {
-    /// Starts a log that writes each line at once. A process has one log.
-    pub fn start(&self) {
-        self.start_on(io::stderr);
-    }
-
-    /// Starts a log that no thread waits for, even if nobody reads it.
-    pub fn start_queued(&self) -> io::Result<Backlog> {
-        let (queue, backlog) = queue::start(io::stderr(), &DROPPED)?;
-        self.start_on(queue);
-        Ok(backlog)
-    }
-
-    fn start_on(&self, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
-        let level = match self.log_level {
-            Level::Info => LevelFilter::INFO,
-            Level::Warn => LevelFilter::WARN,
-            Level::Error => LevelFilter::ERROR,
-            Level::Off => LevelFilter::OFF,
-        };
-        let lines = fmt::layer()
-            .with_writer(writer)
-            .with_target(false)
-            .log_internal_errors(false);
-        let lines = match self.log_format {
-            Format::Text => lines.boxed(),
-            Format::Json => lines.json().flatten_event(true).boxed(),
-        };
-        tracing_subscriber::registry()
-            .with(lines)
-            // Other crates may quote what clients send.
-            .with(Targets::new().with_target("spillgate", level))
-            .with(Throttle::new())
-            .init();
-    }
+fn start_on(settings: &LogSettings, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
+    let level = match settings.log_level {
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Off => LevelFilter::OFF,
+    };
+    let lines = fmt::layer()
+        .with_writer(writer)
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match settings.log_format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry()
+        .with(lines)
+        // Other crates may quote what clients send.
+        .with(Targets::new().with_target("spillgate", level))
+        .with(Throttle::new())
+        .init();
 }
 
 /// Lines that [`Throttle`] has kept out of the log, or that found its queue full.

@@ -6,7 +6,7 @@ use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use super::blocks::MAX_LINE;
 use super::entry::{Entry, Field, TIME_NAMES, Wanted, plain_name};
 use super::values::{self, Cause};
-use crate::replay::words::excerpt;
+use crate::words::excerpt;
 
 const DELIMITERS: &[u8] = b",;\t|";
 

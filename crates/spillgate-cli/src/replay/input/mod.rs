@@ -22,8 +22,8 @@ use self::json::JsonLines;
 use self::values::Cause;
 use super::threads::{self, lock};
 use super::traffic::{Batch, Catalogue, Gaps, Matcher, Run, Timeline, Traffic};
-use super::words::plural;
 use crate::monitor::shown_key::{masked_excerpt, names_a_secret};
+use crate::words::plural;
 
 const UNREADABLE_SHOWN: usize = 5;
 /// How far down a CSV header may be, under titles and comments.

@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use super::table::Html;
-use crate::replay::gauges::{Axis, SECOND, Series};
+use crate::replay::gauges::{Axis, Series};
 use crate::replay::study::round_span;
-use crate::replay::words::{instant, number, plural};
+use crate::words::{SECOND, instant, number, plural};
 
 const DAY: u64 = 86_400 * SECOND;
 /// The height of a strip, in its own units.

@@ -7,11 +7,10 @@ use foldhash::HashSet;
 use serde::Serialize;
 use spillgate::policy::{Policy, Rule};
 
-use crate::replay::gauges::SECOND;
 use crate::replay::input::{Field, Unreadable, Wanted};
 use crate::replay::study::Study;
 use crate::replay::traffic::Traffic;
-use crate::replay::words::{instant, number, plural, span};
+use crate::words::{SECOND, instant, number, plural, span};
 
 /// What `serve` allows unless it is told otherwise.
 const DEFAULT_MAX_MEMORY: usize = 256 << 20;

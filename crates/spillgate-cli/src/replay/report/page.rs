@@ -10,7 +10,7 @@ use super::table::Html;
 use crate::replay::engine::micros;
 use crate::replay::study::{Row, Study};
 use crate::replay::tally::{Subject, Tally};
-use crate::replay::words::{excerpt, per, percent, plural, span};
+use crate::words::{excerpt, per, percent, plural, span};
 
 const STYLE: &str = include_str!("page.css");
 const LEGEND: &str = "<p class=legend><i class=passed></i>admitted <i class=rejected></i>rejected \

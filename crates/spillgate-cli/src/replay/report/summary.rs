@@ -11,10 +11,9 @@ use spillgate::Limit;
 use super::log::{Log, count_clients};
 use super::table::{Cell, Table};
 use crate::monitor::shown_key::{has_secret_key, masked};
-use crate::replay::gauges::SECOND;
 use crate::replay::study::{Row, Study, first_by};
 use crate::replay::tally::Tally;
-use crate::replay::words::{excerpt, number, per, percent, span};
+use crate::words::{SECOND, excerpt, number, per, percent, span};
 
 const HARDEST_HIT_SHOWN: usize = 10;
 

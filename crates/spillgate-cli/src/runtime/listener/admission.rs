@@ -1,0 +1,184 @@
+//! The connection limit of one port, shared fairly between clients.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::net::{IpAddr, TcpStream};
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use spillgate::http::Network;
+use tokio::io::AsyncWriteExt;
+
+use super::Options;
+use crate::runtime::problem::Problem;
+
+/// Refused connections kept open at once so that their clients can read why.
+const MAX_LINGERING: usize = 32;
+const LINGER: Duration = Duration::from_secs(1);
+const WARN_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Open {
+    total: usize,
+    by_client: HashMap<Network, usize>,
+}
+
+fn lock(open: &Mutex<Open>) -> MutexGuard<'_, Open> {
+    open.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One connection's place under the limit.
+pub struct Slot {
+    open: Arc<Mutex<Open>>,
+    client: Network,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut open = lock(&self.open);
+        open.total -= 1;
+        if let Entry::Occupied(mut held) = open.by_client.entry(self.client) {
+            *held.get_mut() -= 1;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+}
+
+/// `max_connections` places, of which one client may take half of those that others leave.
+pub struct Places {
+    options: Options,
+    open: Arc<Mutex<Open>>,
+}
+
+impl Places {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            options: options.clone(),
+            open: Arc::default(),
+        }
+    }
+
+    /// A place for `peer`, or the reason why there is none.
+    pub fn take(&self, peer: IpAddr) -> Result<Slot, &'static str> {
+        // One subscriber has a whole /64.
+        let client = Network::of_client(peer, 64);
+        let mut open = lock(&self.open);
+        let free = self.options.max_connections - open.total;
+        if free == 0 {
+            return Err("too many connections");
+        }
+        let held = open.by_client.entry(client).or_default();
+        if *held >= free && !(self.options.is_shared_peer)(peer) {
+            return Err("too many connections from one address");
+        }
+        *held += 1;
+        open.total += 1;
+        Ok(Slot {
+            open: Arc::clone(&self.open),
+            client,
+        })
+    }
+}
+
+pub(super) struct Admission {
+    options: Options,
+    places: Places,
+    /// Each lingering refusal holds a clone.
+    lingering: Rc<()>,
+    last_warning: Cell<Option<Instant>>,
+}
+
+impl Admission {
+    pub fn new(options: Options) -> Self {
+        Self {
+            places: Places::new(&options),
+            options,
+            lingering: Rc::default(),
+            last_warning: Cell::new(None),
+        }
+    }
+
+    /// Gives the stream back with its slot, or turns it away.
+    pub fn admit(&self, stream: TcpStream, peer: IpAddr) -> Option<(TcpStream, Slot)> {
+        match self.places.take(peer.to_canonical()) {
+            Ok(slot) => Some((stream, slot)),
+            Err(cause) => {
+                self.refuse(stream, cause);
+                None
+            }
+        }
+    }
+
+    fn refuse(&self, mut stream: TcpStream, cause: &str) {
+        let max = self.options.max_connections;
+        let detail = format!("{cause} (--max-connections is {max})");
+        if (self.last_warning.get()).is_none_or(|last| last.elapsed() > WARN_EVERY) {
+            self.last_warning.set(Some(Instant::now()));
+            tracing::warn!("refusing clients: {detail}");
+        }
+        if !self.options.plain_http {
+            return;
+        }
+        let _ = stream.write(&Problem::unavailable(detail).on_the_wire());
+        // Closing with the request unread resets the connection, which can destroy the answer.
+        if Rc::strong_count(&self.lingering) <= MAX_LINGERING
+            && let Ok(mut stream) = tokio::net::TcpStream::from_std(stream)
+        {
+            let place = Rc::clone(&self.lingering);
+            tokio::task::spawn_local(tokio::time::timeout(LINGER, async move {
+                let _place = place;
+                stream.shutdown().await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+            }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::listener::Timeouts;
+
+    fn admission(max_connections: usize) -> Admission {
+        Admission::new(Options {
+            max_connections,
+            is_shared_peer: Arc::new(|peer| peer.is_loopback()),
+            timeouts: Timeouts::new(Duration::from_secs(1)),
+            plain_http: true,
+            buffers: Arc::default(),
+        })
+    }
+
+    fn flood(admission: &Admission, peer: &str) -> Vec<Slot> {
+        std::iter::from_fn(|| admission.places.take(peer.parse().unwrap()).ok()).collect()
+    }
+
+    #[test]
+    fn a_client_takes_half_of_what_others_leave() {
+        let admission = admission(100);
+        let first = flood(&admission, "192.0.2.1");
+        let second = flood(&admission, "2001:db8::1");
+        assert_eq!((first.len(), second.len()), (50, 25));
+        assert_eq!(flood(&admission, "2001:db8::2").len(), 0);
+        assert_eq!(flood(&admission, "127.0.0.1").len(), 25);
+        drop((first, second));
+        assert!(lock(&admission.places.open).by_client.is_empty());
+    }
+
+    #[test]
+    fn clients_of_one_translator_have_a_share_each() {
+        let admission = admission(100);
+        let peers = [
+            "64:ff9b::192.0.2.1",
+            "64:ff9b::192.0.2.2",
+            "2002:c000:201::1",
+        ];
+        let taken = peers.map(|peer| flood(&admission, peer));
+        assert_eq!(taken.each_ref().map(Vec::len), [50, 25, 0]);
+    }
+}

@@ -1,0 +1,221 @@
+//! One request: made unambiguous, put to the policy, and refused or passed on.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode, Version};
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+use spillgate::http::{RateLimitHeaders, Rejection};
+use spillgate::policy::{HttpRequest, Mode, Pending};
+
+use super::connection::{Client, InProgress};
+use super::departure::{Followed, Unstoppable};
+use super::download::{Content, Download, Relayed};
+use super::failure::Failure;
+use super::headers::{self, Survey};
+use super::upload::{Source, Upload};
+use super::upstream::Lease;
+use super::{Proxy, tunnel};
+use crate::monitor::{Stopwatch, Way};
+use crate::runtime::problem::Problem;
+
+pub async fn answer(
+    request: Request<Incoming>,
+    mut in_progress: InProgress,
+) -> Result<Response<Followed>, Infallible> {
+    let (mut head, body) = request.into_parts();
+    let body = Source::new(body);
+    let is_head = head.method == Method::HEAD;
+    let refuse = |response, in_progress| {
+        Ok(ours(response, is_head, in_progress).map(|body| Followed::new(body, None)))
+    };
+
+    // First, so that the policy judges the request that the upstream will see.
+    let survey = headers::normalize_request(&mut head, !body.is_end_stream());
+    let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
+        Ok(survey) => survey,
+        Err(problem) => return refuse(problem.response(), in_progress),
+    };
+    let admitted = match admit(&in_progress.client, &mut head, survey).await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return refuse(refusal, in_progress),
+    };
+    Ok(match admitted {
+        Admitted::Closed(_) => pass_on(head, body, survey, admitted, in_progress).await,
+        Admitted::Open(_) => {
+            Unstoppable::new(pass_on(head, body, survey, admitted, in_progress)).await
+        }
+    })
+}
+
+/// An answer of our own.
+fn ours(
+    mut response: Response<Bytes>,
+    is_head: bool,
+    in_progress: InProgress,
+) -> Response<Download> {
+    // hyper leaves this to us in HTTP/2.
+    if is_head {
+        let length = std::mem::take(response.body_mut()).len();
+        (response.headers_mut()).insert(http::header::CONTENT_LENGTH, length.into());
+    }
+    response.map(|text| Download::new(Content::Ours(text), in_progress))
+}
+
+/// Sends an admitted request to the upstream, and shows its pending the response.
+async fn pass_on(
+    mut head: Parts,
+    body: Source,
+    survey: Survey,
+    admitted: Admitted,
+    in_progress: InProgress,
+) -> Response<Followed> {
+    let is_head = head.method == Method::HEAD;
+    let has_chunks = head.version != Version::HTTP_10;
+    let client = &*in_progress.client;
+    let proxy = &*client.proxy;
+    let upgrade = (survey.is_websocket()).then(|| head.extensions.remove::<OnUpgrade>());
+    let upload = Upload::new(body, || {
+        // A gRPC call may stream, and then be silent for as long as it likes.
+        if headers::is_grpc(&head.headers) {
+            proxy.port.stream_timeout
+        } else {
+            proxy.port.client_timeout
+        }
+    });
+    let upgrade = upgrade.flatten();
+    let is_followed = matches!(admitted, Admitted::Open(_));
+    let sending = (proxy.upstream).send(head, upload, upgrade.is_some(), is_followed);
+    let sent = sending.await;
+    let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
+    let (mut tunnel, mut failed) = (None, None);
+    let response = match relayed {
+        Ok(Relay::Body(response)) => {
+            if !has_chunks && response.body().length().is_none() {
+                client.watch.set_ends_by_closing();
+            }
+            response.map(|body| Download::new(Content::Relayed(body), in_progress))
+        }
+        Ok(Relay::Tunnel(response, copying)) => {
+            tunnel = Some((copying, in_progress.prolong()));
+            ours(response, is_head, in_progress)
+        }
+        Err(failure) => {
+            proxy.report(&failure);
+            failed = Some(failure.may_have_arrived());
+            ours(failure.problem().response(), is_head, in_progress)
+        }
+    };
+    let (mut head, body) = response.into_parts();
+    let mut pending = match (admitted, failed) {
+        (Admitted::Closed(limits), _) => {
+            limits.apply(&mut head.headers);
+            None
+        }
+        (Admitted::Open(pending), Some(may_have_arrived)) => {
+            Box::pin(pending.unanswered(may_have_arrived, &mut head.headers)).await;
+            None
+        }
+        (Admitted::Open(pending), None) => {
+            let goes_on = tunnel.is_some() || !body.is_end_stream();
+            Box::pin(pending.answered(head.status, &mut head.headers, goes_on)).await
+        }
+    };
+    if let Some((copying, in_progress)) = tunnel {
+        let pending = pending.take();
+        tokio::task::spawn_local(async move {
+            copying.await;
+            drop((pending, in_progress));
+        });
+    }
+    Response::from_parts(head, Followed::new(body, pending))
+}
+
+/// What the policy wants done with the response.
+enum Admitted {
+    Closed(RateLimitHeaders),
+    Open(Pending),
+}
+
+/// Asks the policy, which may hold the request, and tells the upstream who the client is.
+async fn admit(
+    client: &Client,
+    head: &mut Parts,
+    survey: Survey,
+) -> Result<Admitted, Response<Bytes>> {
+    let enforcer = client.proxy.port.gate.current();
+    let request = HttpRequest::from_parts(head, Some(client.peer.address));
+    let admitted = {
+        let stopwatch = Stopwatch::start();
+        let mut decision = pin!(enforcer.decide_request(&request, Mode::Serve));
+        let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
+            Poll::Ready(decided) => decided,
+            Poll::Pending => Box::pin(hold(client, decision)).await?,
+        };
+        let refuse = |rejection: Rejection| rejection.into_response_to(&head.headers);
+        let mut verdict = decided.map_err(|error| refuse(error.into()))?;
+        stopwatch.stop_unless_held(Way::Proxy, &verdict);
+        if let Some(rejection) = verdict.rejection() {
+            return Err(refuse(rejection));
+        }
+        (verdict.take_pending()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
+    };
+    let policy = enforcer.policy();
+    let vouched_for = (policy.trusts(client.peer.address))
+        .then(|| policy.client_address(&request))
+        .flatten();
+    headers::add_forwarding(&mut head.headers, survey, &client.peer, vouched_for);
+    Ok(admitted)
+}
+
+/// Waits for a turn. If the client leaves, this future is dropped, which gives the turn back.
+async fn hold<T>(client: &Client, decision: impl Future<Output = T>) -> Result<T, Response<Bytes>> {
+    let _holding = client.watch.holding();
+    tokio::select! {
+        biased;
+        decided = decision => Ok(decided),
+        () = client.proxy.port.shutdown.out_of_time() => {
+            Err(Problem::unavailable("Shutting down before this request's turn.").response())
+        }
+    }
+}
+
+enum Relay {
+    Body(Response<Relayed>),
+    Tunnel(Response<Bytes>, Pin<Box<dyn Future<Output = ()>>>),
+}
+
+fn relay(
+    proxy: &Proxy,
+    response: Response<Incoming>,
+    lease: Lease,
+    upgrade: Option<OnUpgrade>,
+) -> Result<Relay, Failure> {
+    let (mut head, body) = response.into_parts();
+    let survey = headers::normalize_response(&mut head)?;
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        let client = upgrade.filter(|_| survey.is_websocket());
+        let (client, (upstream, early)) = (client.zip(lease.into_stream())).ok_or(
+            Failure::Unfit("switched to a protocol that was not asked for"),
+        )?;
+        let tunnel = tunnel::run(client, upstream, early, proxy.port.stream_timeout);
+        let response = Response::from_parts(head, Bytes::new());
+        return Ok(Relay::Tunnel(response, Box::pin(tunnel)));
+    }
+    let body = Relayed::new(body, &head.headers, lease, &proxy.port);
+    Ok(Relay::Body(Response::from_parts(head, body)))
+}
+
+impl Proxy {
+    /// Logs a failure, if it is the upstream's.
+    pub(super) fn report(&self, failure: &Failure) {
+        if let Some(cause) = failure.cause() {
+            self.warn(format_args!("upstream {}: {cause}", self.upstream.target()));
+        }
+    }
+}
