@@ -48,6 +48,7 @@ use std::str::FromStr;
 
 pub use self::counts::{Counts, Outcome, RejectionWatcher};
 pub use self::enforce::{ActivePolicy, Changes, Current, Gate, Mode, RuleVerdict, Verdict};
+pub use self::file::RuleBuilder;
 pub use self::rules::Policy;
 pub use self::rules::key::KeyText;
 pub use self::rules::refusal::Refusal;
@@ -76,6 +77,15 @@ impl Policy {
     /// On the first mistake, with its file, line and cause.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         PolicyFile::read(path)?.into_policy()
+    }
+
+    /// A policy of rules written in Rust; see [`RuleBuilder`].
+    ///
+    /// # Errors
+    ///
+    /// On the first mistake, with its rule and cause. The checks are those of a policy file.
+    pub fn from_rules(rules: impl IntoIterator<Item = RuleBuilder>) -> Result<Self, Error> {
+        file::policy_of(rules.into_iter().collect())
     }
 }
 

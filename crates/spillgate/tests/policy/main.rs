@@ -2,6 +2,7 @@
 
 mod allocations;
 mod budget_files;
+mod builder;
 mod calls;
 mod clients;
 #[cfg(feature = "tower")]

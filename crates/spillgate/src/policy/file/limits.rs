@@ -178,6 +178,9 @@ fn build<'a>(
     item: &Node,
     option: impl Fn(&'static str) -> Option<&'a Node>,
 ) -> Parsed<Limit> {
+    if let Value::Limit(limit, _) = item.value {
+        return Ok(limit);
+    }
     let algorithm = option("algorithm").map(Node::parse).transpose()?;
     let zone = rule.read("timezone", |node| {
         node.parse_with(|zone| Limit::calendar("1/day", zone))?;

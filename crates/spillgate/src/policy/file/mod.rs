@@ -1,6 +1,7 @@
-//! Reading a policy from TOML.
+//! Reading and checking a policy, from TOML or from a [`RuleBuilder`].
 
 mod budgets;
+mod builder;
 mod conditions;
 mod limits;
 mod node;
@@ -14,6 +15,8 @@ use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use self::builder::RuleBuilder;
+pub(super) use self::builder::policy_of;
 use self::node::{Fault, Node, Parsed};
 use super::rules::collisions::first_collision;
 use super::rules::rule::Rule;

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use toml::de::{DeTable, DeValue};
 
+use crate::Limit;
 use crate::policy::rules::words::{quoted, suggest};
 
 /// Something wrong at a byte offset of the file.
@@ -15,7 +16,7 @@ pub(super) struct Fault {
 
 pub(super) type Parsed<T> = Result<T, Fault>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Node {
     /// The key that this value, or the list it is in, was written under.
     pub(super) name: String,
@@ -23,11 +24,14 @@ pub(super) struct Node {
     pub(super) value: Value,
 }
 
+#[derive(Clone)]
 pub(super) enum Value {
     /// A string, or a number, boolean or date as text: `burst = 5` and `burst = "5"` are the same.
     Scalar(String),
     /// Apart from scalars only because `true` and `"true"` differ as tests of a header.
     Boolean(bool),
+    /// A finished limit from a rule written in Rust, with its rate as text.
+    Limit(Limit, String),
     List(Vec<Node>),
     /// In the order of the file.
     Table(Vec<Node>),
@@ -36,6 +40,12 @@ pub(super) enum Value {
 impl Default for Value {
     fn default() -> Self {
         Self::Table(Vec::new())
+    }
+}
+
+impl From<Limit> for Value {
+    fn from(limit: Limit) -> Self {
+        Self::Limit(limit, limit.rate().to_string())
     }
 }
 
@@ -94,10 +104,9 @@ impl Node {
     /// Replaces a name that must not be repeated in errors, such as a client's key.
     pub(super) fn renamed(&self, name: &str) -> Self {
         let value = match &self.value {
-            Value::Scalar(text) => Value::Scalar(text.clone()),
-            Value::Boolean(truth) => Value::Boolean(*truth),
             Value::List(items) => Value::List(items.iter().map(|n| n.renamed(name)).collect()),
             Value::Table(all) => Value::Table(all.iter().map(|n| n.renamed(&n.name)).collect()),
+            value => value.clone(),
         };
         Self {
             name: name.to_owned(),
@@ -108,7 +117,7 @@ impl Node {
 
     pub(super) fn text(&self) -> Parsed<&str> {
         match &self.value {
-            Value::Scalar(text) => Ok(text.trim()),
+            Value::Scalar(text) | Value::Limit(_, text) => Ok(text.trim()),
             Value::Boolean(truth) => Ok(if *truth { "true" } else { "false" }),
             Value::List(_) => Err(self.fault("expected one value, found a list")),
             Value::Table(_) => Err(self.fault("expected a value, found a table")),
