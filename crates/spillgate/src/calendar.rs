@@ -9,82 +9,17 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 
-use crate::rate::{SECOND, Season, parse_in_seasons};
-use crate::{Algorithm, Error, Limit, Rate};
+use crate::Error;
+use crate::rate::{SECOND, Season};
 
 /// Every season in each of the 600 or so zones fits.
 const MOST: usize = 4096;
 /// A year has fewer than 2^25 seconds.
 const LENGTH_BITS: u32 = 25;
 
-/// The calendars in use, so that a [`Limit`] can name one and stay `Copy`.
+/// The calendars in use, so that a [`Limit`](crate::Limit) can name one and stay `Copy`.
 static KNOWN: [OnceLock<Box<Windows>>; MOST] = [const { OnceLock::new() }; MOST];
 static ADDING: Mutex<()> = Mutex::new(());
-
-impl Limit {
-    /// A quota for each day, week, month or year of a time zone, which is given by its IANA name.
-    /// It is a fixed window that starts at midnight there; a week starts on Monday.
-    ///
-    /// ```
-    /// # use spillgate::Limit;
-    /// let limit = Limit::calendar("10000/month", "Europe/Berlin")?;
-    /// assert_eq!(limit.to_string(), "10000 per month (fixed-window, in Europe/Berlin)");
-    /// # Ok::<(), spillgate::Error>(())
-    /// ```
-    pub fn calendar(quota: &str, time_zone: &str) -> Result<Self, Error> {
-        match parse_in_seasons(quota)? {
-            (rate, Some(season)) => Self::in_calendar(rate, season, time_zone),
-            _ => Err(Error::invalid(format!(
-                "{quota:?} does not follow the calendar: give it per day, week, month or year"
-            ))),
-        }
-    }
-
-    /// Reads a limit as a policy file does. A month or a year always follows the
-    /// [calendar](Self::calendar), in UTC unless a zone is given. So does a day or a week, if the
-    /// algorithm is `fixed-window`, or if there is a zone and no algorithm.
-    pub fn parse(
-        rate: &str,
-        algorithm: Option<Algorithm>,
-        time_zone: Option<&str>,
-    ) -> Result<Self, Error> {
-        let (rate, season) = parse_in_seasons(rate)?;
-        let season = match (season, algorithm) {
-            // A day in UTC needs no calendar.
-            (Some(Season::Day), _) if time_zone.is_none() => None,
-            (season, Some(Algorithm::FixedWindow)) => season,
-            (Some(season), Some(other)) if !season.has_fixed_days() => {
-                return Err(Error::invalid(format!(
-                    "a {} has no fixed length, so it is a fixed-window; for {other}, give it in days",
-                    season.word()
-                )));
-            }
-            (Some(season), None) if time_zone.is_some() || !season.has_fixed_days() => Some(season),
-            _ => None,
-        };
-        match season {
-            Some(season) => Self::in_calendar(rate, season, time_zone.unwrap_or("UTC")),
-            None => Ok(Self::new(algorithm.unwrap_or_default(), rate)),
-        }
-    }
-
-    fn in_calendar(rate: Rate, season: Season, zone: &str) -> Result<Self, Error> {
-        Ok(Self {
-            calendar: Some(Calendar::new(season, zone)?),
-            ..Self::fixed_window(rate)
-        })
-    }
-
-    #[cfg(feature = "policy")]
-    pub(crate) fn season(&self) -> Option<Season> {
-        self.calendar.map(Calendar::season)
-    }
-
-    /// The time zone of a [calendar](Self::calendar) quota.
-    pub fn time_zone(&self) -> Option<&'static str> {
-        self.calendar.map(Calendar::zone_name)
-    }
-}
 
 /// Windows that start at midnight in one time zone. The number means nothing to another process.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

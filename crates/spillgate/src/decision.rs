@@ -4,9 +4,6 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::algorithm::Op;
-use crate::{Algorithm, Limit};
-
 /// The retry time of a request that no wait can help.
 pub(crate) const NEVER: u64 = u64::MAX;
 
@@ -161,19 +158,6 @@ impl Receipt {
             degraded: false,
             is_marked: false,
         }
-    }
-
-    /// The operation that gives back what still counts of this charge.
-    #[inline(always)]
-    pub(crate) fn refund(mut self, limit: &Limit) -> Op {
-        // What lay under these tokens may have been given back since, so count them as the first
-        // to drain. Otherwise one refill could be credited twice.
-        if limit.algorithm == Algorithm::TokenBucket {
-            self.level = self
-                .level
-                .min(u128::from(self.cost) * u128::from(limit.rate.period));
-        }
-        Op::Refund(Some(self))
     }
 }
 

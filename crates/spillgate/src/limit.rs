@@ -4,12 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::algorithm::{LATEST, MAX_WAIT};
 #[cfg(feature = "calendar")]
 use crate::calendar::Calendar;
+use crate::rate::{self, LATEST, MAX_WAIT, micros};
 #[cfg(feature = "calendar")]
-use crate::rate::Season;
-use crate::rate::micros;
+use crate::rate::{Season, parse_in_seasons};
 use crate::{Error, Rate};
 
 const DEFAULT_SLOTS: u16 = 60;
@@ -161,7 +160,7 @@ impl Calendar {
 
 impl Limit {
     /// The largest count or burst, and so the largest cost that can pass.
-    pub const MAX_COUNT: u64 = 1_000_000_000_000;
+    pub const MAX_COUNT: u64 = rate::MAX_COUNT;
 
     /// `rate`, enforced by `algorithm` with its default options.
     pub const fn new(algorithm: Algorithm, rate: Rate) -> Self {
@@ -365,6 +364,72 @@ impl Limit {
     #[inline]
     pub(crate) fn is_leaky(&self) -> bool {
         self.algorithm == Algorithm::LeakyBucket
+    }
+}
+
+#[cfg(feature = "calendar")]
+impl Limit {
+    /// A quota for each day, week, month or year of a time zone, which is given by its IANA name.
+    /// It is a fixed window that starts at midnight there; a week starts on Monday.
+    ///
+    /// ```
+    /// # use spillgate::Limit;
+    /// let limit = Limit::calendar("10000/month", "Europe/Berlin")?;
+    /// assert_eq!(limit.to_string(), "10000 per month (fixed-window, in Europe/Berlin)");
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    pub fn calendar(quota: &str, time_zone: &str) -> Result<Self, Error> {
+        match parse_in_seasons(quota)? {
+            (rate, Some(season)) => Self::in_calendar(rate, season, time_zone),
+            _ => Err(Error::invalid(format!(
+                "{quota:?} does not follow the calendar: give it per day, week, month or year"
+            ))),
+        }
+    }
+
+    /// Reads a limit as a policy file does. A month or a year always follows the
+    /// [calendar](Self::calendar), in UTC unless a zone is given. So does a day or a week, if the
+    /// algorithm is `fixed-window`, or if there is a zone and no algorithm.
+    pub fn parse(
+        rate: &str,
+        algorithm: Option<Algorithm>,
+        time_zone: Option<&str>,
+    ) -> Result<Self, Error> {
+        let (rate, season) = parse_in_seasons(rate)?;
+        let season = match (season, algorithm) {
+            // A day in UTC needs no calendar.
+            (Some(Season::Day), _) if time_zone.is_none() => None,
+            (season, Some(Algorithm::FixedWindow)) => season,
+            (Some(season), Some(other)) if !season.has_fixed_days() => {
+                return Err(Error::invalid(format!(
+                    "a {} has no fixed length, so it is a fixed-window; for {other}, give it in days",
+                    season.word()
+                )));
+            }
+            (Some(season), None) if time_zone.is_some() || !season.has_fixed_days() => Some(season),
+            _ => None,
+        };
+        match season {
+            Some(season) => Self::in_calendar(rate, season, time_zone.unwrap_or("UTC")),
+            None => Ok(Self::new(algorithm.unwrap_or_default(), rate)),
+        }
+    }
+
+    fn in_calendar(rate: Rate, season: Season, zone: &str) -> Result<Self, Error> {
+        Ok(Self {
+            calendar: Some(Calendar::new(season, zone)?),
+            ..Self::fixed_window(rate)
+        })
+    }
+
+    #[cfg(feature = "policy")]
+    pub(crate) fn season(&self) -> Option<Season> {
+        self.calendar.map(Calendar::season)
+    }
+
+    /// The time zone of a [calendar](Self::calendar) quota.
+    pub fn time_zone(&self) -> Option<&'static str> {
+        self.calendar.map(Calendar::zone_name)
     }
 }
 

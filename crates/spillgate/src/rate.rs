@@ -4,11 +4,18 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Error, Limit};
+use crate::Error;
 
 pub(crate) const SECOND: u64 = 1_000_000;
 pub(crate) const DAY: u64 = 86_400 * SECOND;
 const WEEK: u64 = 7 * DAY;
+
+// These keep every time and count below 2^53, where Lua's numbers stop being exact.
+/// The year 2255.
+pub(crate) const LATEST: u64 = (1 << 53) - 1;
+/// The furthest ahead that a turn is booked: 100 years.
+pub(crate) const MAX_WAIT: u64 = 36_525 * DAY;
+pub(crate) const MAX_COUNT: u64 = 1_000_000_000_000;
 
 const MIN_PERIOD: Duration = Duration::from_millis(1);
 const MAX_PERIOD: Duration = Duration::from_micros(366 * DAY);
@@ -93,10 +100,9 @@ pub struct Rate {
 impl Rate {
     /// `count` per `period`. A count of 0 rejects everything.
     pub fn new(count: u64, period: Duration) -> Result<Self, Error> {
-        if count > Limit::MAX_COUNT {
+        if count > MAX_COUNT {
             return Err(Error::invalid(format!(
-                "the count is above the maximum of {}",
-                Limit::MAX_COUNT
+                "the count is above the maximum of {MAX_COUNT}"
             )));
         }
         if !(MIN_PERIOD..=MAX_PERIOD).contains(&period) {

@@ -20,13 +20,10 @@ pub(crate) use recall::Seen;
 
 use crate::decision::{DecisionList, NEVER};
 use crate::rate::DAY;
-use crate::{Decision, Limit, Receipt};
+pub(crate) use crate::rate::{LATEST, MAX_WAIT};
+use crate::{Algorithm, Decision, Limit, Receipt};
 
-// These keep every time and count below 2^53, where Lua's numbers stop being exact.
-/// The year 2255.
-pub(crate) const LATEST: u64 = (1 << 53) - 1;
-/// The furthest ahead that a turn is booked: 100 years.
-pub(crate) const MAX_WAIT: u64 = 36_525 * DAY;
+// Like the bounds in `rate`, these keep every time and count below 2^53.
 /// The furthest ahead under a calendar quota, whose windows a shared store must be sent.
 pub(crate) const CALENDAR_WAIT: u64 = 366 * DAY;
 /// Waits are reported as this, about 142 years, when a debt would take longer to clear.
@@ -133,6 +130,19 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// The operation that gives back what still counts of a charge.
+    #[inline(always)]
+    pub fn refunding(mut receipt: Receipt, limit: &Limit) -> Self {
+        // What lay under these tokens may have been given back since, so count them as the first
+        // to drain. Otherwise one refill could be credited twice.
+        if limit.algorithm == Algorithm::TokenBucket {
+            receipt.level = receipt
+                .level
+                .min(u128::from(receipt.cost) * u128::from(limit.rate.period));
+        }
+        Self::Refund(Some(receipt))
+    }
+
     /// Whether it settles or cancels an estimate that has one of a token bucket's [`Marks`].
     #[cfg(feature = "_shared")]
     pub fn closes_mark(self) -> bool {

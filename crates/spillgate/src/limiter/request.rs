@@ -327,14 +327,14 @@ impl<'a> Want<'a> {
     /// Gives back the charge that `receipt` names, without waiting for a shared store.
     pub(crate) fn undo(&self, receipt: Receipt) {
         self.entry()
-            .give_back(receipt.refund(&self.limiter.limit()));
+            .give_back(Op::refunding(receipt, &self.limiter.limit()));
     }
 
     /// Gives back up to this request's cost from the charge that `receipt` names.
     async fn give_back(self, receipt: Receipt) -> Result<u64, Error> {
         let entry = self.cost(self.cost.min(receipt.cost)).entry();
         Ok(entry
-            .apply(receipt.refund(&self.limiter.limit()))
+            .apply(Op::refunding(receipt, &self.limiter.limit()))
             .await?
             .remaining)
     }

@@ -153,7 +153,7 @@ pub(super) async fn reserve_all<L, const N: usize>(
 fn corrections(request: Want<'_>, receipt: Option<Receipt>, cost: u64) -> (Option<(u64, Op)>, u64) {
     let rest = request.cost.saturating_sub(cost);
     let receipt = receipt.filter(|receipt| rest > 0 || receipt.is_marked);
-    let refund = receipt.map(|receipt| (rest, receipt.refund(&request.limiter.limit())));
+    let refund = receipt.map(|receipt| (rest, Op::refunding(receipt, &request.limiter.limit())));
     (refund, cost.saturating_sub(request.cost))
 }
 

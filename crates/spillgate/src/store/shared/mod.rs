@@ -289,7 +289,7 @@ impl SharedStore {
         if let Some(receipt) = decision.receipt.take() {
             let op = match decision.delay > 0 && !limit.is_concurrency() {
                 true => Op::Cancel(receipt),
-                false => receipt.refund(limit),
+                false => Op::refunding(receipt, limit),
             };
             self.give_back(member, op);
         }

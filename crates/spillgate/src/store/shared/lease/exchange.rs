@@ -14,7 +14,7 @@
 use smallvec::smallvec;
 
 use super::sizing::Size;
-use crate::algorithm::Patience;
+use crate::algorithm::{Op, Patience};
 use crate::store::shared::wire::Job;
 use crate::store::shared::{Member, Members};
 use crate::{Algorithm, Decision, Limit, Receipt, Refill};
@@ -51,11 +51,11 @@ impl Lease {
     /// most once: a second would give back permits that were spent.
     pub fn give_back(&mut self, member: &Member) -> Option<Job> {
         let units = std::mem::take(&mut self.left);
-        let refund = Receipt {
+        let receipt = Receipt {
             cost: units,
             ..self.receipt
-        }
-        .refund(&member.item.terms.limit);
+        };
+        let refund = Op::refunding(receipt, &member.item.terms.limit);
         (units > 0).then(|| Job::together(refund, smallvec![costing(member, units)]))
     }
 }

@@ -185,7 +185,7 @@ impl Gatherer {
         {
             // The store has been charged since.
             let receipt = self.skew_of(member).receipt_for_store(limit, receipt);
-            self.give_back(receipt.refund(limit), *member);
+            self.give_back(Op::refunding(receipt, limit), *member);
         }
         decision
     }

@@ -78,7 +78,7 @@ impl Gatherer {
                     (Some(Some(charged)), _) if charged.cost > due => {
                         let mut excess = *member;
                         excess.item.cost = charged.cost - due;
-                        this.give_back(charged.refund(limit), excess);
+                        this.give_back(Op::refunding(charged, limit), excess);
                     }
                     (Some(None), Some(own)) => this.owe(member, Receipt { cost: due, ..own }),
                     _ => {}
