@@ -63,6 +63,18 @@ pub struct RateLimitHeaders {
 }
 
 impl RateLimitHeaders {
+    /// The standard headers for a decision of the limiter that has this `name` and `limit`. A name
+    /// that could not be a rule's is shown as `default`.
+    pub fn from_decision(decision: &Decision, name: &str, limit: Limit) -> Self {
+        let label = label(name);
+        let state = value(StateItem::new(&label, decision).as_ref());
+        Self {
+            standard: Some((state, policy_item(&label, &limit))),
+            legacy: None,
+            retry_after: decision.retry_after().filter(|wait| !wait.is_zero()),
+        }
+    }
+
     /// Adds them to `headers`.
     ///
     /// The standard headers are lists, so what another limiter has put there stays beside ours.
@@ -84,6 +96,21 @@ impl RateLimitHeaders {
             headers.insert(RETRY_AFTER, whole_seconds(wait).max(1).into());
         }
     }
+}
+
+/// Names go into headers, metrics and stores, so they keep to characters that are safe in all.
+pub(crate) fn is_fit_name(name: &str) -> bool {
+    let is_allowed = |b: u8| b.is_ascii_alphanumeric() || b"-_.: ".contains(&b);
+    (1..=64).contains(&name.len()) && name.bytes().all(is_allowed)
+}
+
+/// What answers call a limiter, whose own name can be any text.
+pub(crate) fn shown_name(name: &str) -> &str {
+    if is_fit_name(name) { name } else { "default" }
+}
+
+pub(super) fn label(name: &str) -> String {
+    format!("\"{}\"", shown_name(name))
 }
 
 /// Whether another limiter's `X-RateLimit-Remaining` is below `ours`.

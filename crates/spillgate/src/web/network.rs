@@ -7,7 +7,7 @@ use std::str::FromStr;
 use foldhash::HashMap;
 
 use super::translated::{Translated, ipv4_behind, translated};
-use crate::Error;
+use crate::{Error, Key, KeySink};
 
 /// A range of addresses, written `10.0.0.0/8` or `2001:db8::/32`. A bare address is a range of one.
 ///
@@ -75,6 +75,15 @@ impl Network {
 
 fn width(address: IpAddr) -> u8 {
     if address.is_ipv4() { 32 } else { 128 }
+}
+
+/// The key is the network's first address, which is what a rule counts a client under. So a limiter
+/// that is given [`Network::of_client`] shares a client's usage with a rule of the same name.
+impl Key for Network {
+    #[inline]
+    fn write_to(&self, sink: &mut impl KeySink) {
+        self.first.write_to(sink);
+    }
 }
 
 impl From<IpAddr> for Network {

@@ -8,8 +8,9 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use http::{Response, StatusCode};
 
+use super::headers::label;
 use super::{RateLimitHeaders, grpc};
-use crate::Error;
+use crate::{Decision, Error, Limit};
 
 const TRY_LATER: &str = "The rate limit is used up. Retry-After says when to try again.";
 const NEVER: &str = "The request costs more than the rate limit ever allows.";
@@ -24,6 +25,16 @@ pub struct Rejection {
 }
 
 impl Rejection {
+    /// The 429 for a decision of the limiter that has this `name` and `limit`, as the layer would
+    /// send it. `None` if the request is allowed.
+    pub fn from_decision(decision: &Decision, name: &str, limit: Limit) -> Option<Self> {
+        (!decision.is_allowed()).then(|| {
+            let headers = RateLimitHeaders::from_decision(decision, name, limit);
+            let body = quota_body(&[&label(name)], headers.retry_after.is_some());
+            Self::over_quota(body, headers)
+        })
+    }
+
     pub(crate) fn over_quota(body: Bytes, headers: RateLimitHeaders) -> Self {
         Self {
             status: StatusCode::TOO_MANY_REQUESTS,

@@ -25,11 +25,11 @@ pub struct HttpRequest<'a> {
     pub(crate) is_described: bool,
     pub(crate) custom_key: CustomKey<'a>,
     pub(crate) custom_plan: Option<&'a str>,
+    pub(crate) custom_cost: Option<u64>,
 }
 
 /// What the embedding program says the key is, for rules that name none.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "tower"), expect(dead_code))]
 pub(crate) enum CustomKey<'a> {
     NotUsed,
     Missing,
@@ -110,6 +110,32 @@ impl<'a> HttpRequest<'a> {
         self
     }
 
+    /// Sets the key of every rule that has no `key` of its own. With `None` or an empty key, the
+    /// request lacks its key, and is limited by address.
+    #[inline]
+    #[must_use]
+    pub fn key(mut self, key: Option<&'a str>) -> Self {
+        self.custom_key = match key {
+            None | Some("") => CustomKey::Missing,
+            Some(key) => CustomKey::Found(key),
+        };
+        self
+    }
+
+    /// Puts the request on a plan, in the rules that have a plan of that name.
+    #[must_use]
+    pub fn plan(mut self, plan: &'a str) -> Self {
+        self.custom_plan = Some(plan);
+        self
+    }
+
+    /// Sets what the request costs in every rule that has no `cost` of its own.
+    #[must_use]
+    pub fn cost(mut self, cost: u64) -> Self {
+        self.custom_cost = Some(cost);
+        self
+    }
+
     #[inline]
     fn of_head(
         method: &'a Method,
@@ -142,6 +168,7 @@ impl<'a> HttpRequest<'a> {
             is_described: false,
             custom_key: CustomKey::NotUsed,
             custom_plan: None,
+            custom_cost: None,
         }
     }
 

@@ -166,3 +166,29 @@ fn any_text_survives_a_problem_document() {
         json!({"type": "about:blank", "title": "Bad Gateway", "status": 502, "detail": detail})
     );
 }
+
+#[test]
+fn a_limiter_s_decision_is_answered_as_a_rule_s_is() {
+    use spillgate::http::{RateLimitHeaders, Rejection};
+
+    for count in [0, 2] {
+        let site = Site::with_rule(&format!("limit = '{count}/min'"));
+        let limit = site.gate.current().policy().rules()[0].limits()[0];
+        let limiter = spillgate::Limiter::with_clock(limit, &site.clock);
+        for _ in 0..3 {
+            let decision = limiter.check("ann");
+            let mut allowed = http::Response::default();
+            RateLimitHeaders::from_decision(&decision, "r", limit).apply(allowed.headers_mut());
+            let rejection = Rejection::from_decision(&decision, "r", limit);
+            let ours = rejection.map_or(allowed, Rejection::into_response);
+            let expected = site.send(&request("/"));
+            assert_eq!(format!("{ours:?}"), format!("{expected:?}"));
+        }
+        for name in ["", "a\"b\n", &"n".repeat(200)] {
+            let rejection = Rejection::from_decision(&limiter.check("ann"), name, limit);
+            let answer = rejection.unwrap().into_response();
+            assert_eq!(json(&answer)["violated-policies"][0], "default");
+            assert_has(header(&answer, "ratelimit"), "\"default\";a=0");
+        }
+    }
+}

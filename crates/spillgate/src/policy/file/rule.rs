@@ -9,6 +9,7 @@ use crate::policy::rules::key::{KeySource, header_name};
 use crate::policy::rules::rule::{Cost, Rule, Tier};
 use crate::policy::rules::words::{quoted, suggest};
 use crate::web::Network;
+use crate::web::headers::is_fit_name;
 use crate::{Algorithm, Limit, parse_duration};
 
 pub(super) const FIELDS: [&str; 25] = [
@@ -158,11 +159,9 @@ fn is_leased(node: &Node, rule: &Rule) -> Parsed<bool> {
     }
 }
 
-/// Names go into headers, metrics and stores, so they keep to characters that are safe in all.
 fn name(node: &Node) -> Parsed<String> {
     let name = node.text()?;
-    let is_allowed = |b: u8| b.is_ascii_alphanumeric() || b"-_.: ".contains(&b);
-    if !(1..=64).contains(&name.len()) || !name.bytes().all(is_allowed) {
+    if !is_fit_name(name) {
         return Err(node.fault(format!(
             "{} must be 1 to 64 ASCII letters, digits, spaces or the signs - _ . :",
             quoted(name)
@@ -203,7 +202,10 @@ fn key(node: &Node, rule: &Rule) -> Parsed<Vec<KeySource>> {
 
 /// `5`, `"header:x-cost"`, or `{ header = "x-cost", default = 5 }`.
 fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
-    let mut cost = Cost::default();
+    let mut cost = Cost {
+        is_own: true,
+        ..Cost::default()
+    };
     if matches!(node.value, Value::Table(_)) {
         node.expect_fields(&["header", "default"], |_| None)?;
         cost.header = node.read("header", |name| name.parse_with(header_name))?;

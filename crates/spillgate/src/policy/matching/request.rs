@@ -116,12 +116,14 @@ impl<'a> Reader<'_, 'a> {
             }
             Err(refusal) => return Err(refusal),
         }
-        if let Some(text) = self.trusted_header(rule.cost.header.as_ref()) {
-            let cost = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
-            met.cost = cost
-                .filter(|&cost| cost <= Limit::MAX_COUNT)
-                .ok_or(Refusal::BadCost)?;
-        }
+        let cost = match self.trusted_header(rule.cost.header.as_ref()) {
+            Some(text) => str::from_utf8(text).ok().and_then(|text| text.parse().ok()),
+            None if self.request.custom_cost.is_none() || rule.cost.is_own => return Ok(()),
+            None => self.request.custom_cost,
+        };
+        met.cost = cost
+            .filter(|&cost| cost <= Limit::MAX_COUNT)
+            .ok_or(Refusal::BadCost)?;
         Ok(())
     }
 

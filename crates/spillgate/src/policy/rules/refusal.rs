@@ -12,7 +12,7 @@ pub enum Refusal {
     MissingKey,
     /// It gives two different values for a key.
     AmbiguousKey,
-    /// A proxy's cost header is not a whole number up to 10¹².
+    /// The cost from a proxy's header, or from the program, is not a whole number up to 10¹².
     BadCost,
     /// A rule needs the client's address, and the peer's is not known.
     NoAddress,

@@ -79,6 +79,8 @@ pub(crate) struct Cost {
     pub(crate) fixed: u64,
     /// Takes the place of `fixed` when one of `header_proxies` sends it.
     pub(crate) header: Option<HeaderName>,
+    /// The rule gives a `cost`, so one from the embedding program does not apply.
+    pub(crate) is_own: bool,
 }
 
 impl Default for Cost {
@@ -86,6 +88,7 @@ impl Default for Cost {
         Self {
             fixed: 1,
             header: None,
+            is_own: false,
         }
     }
 }
