@@ -120,3 +120,37 @@ fn what_envoy_cannot_give_a_rule_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_ban_starts_and_is_reported_whatever_else_the_call_has() {
+    let server = serve_with(
+        "- { key: model, quota_mode: true, <99> }",
+        |command, directory| {
+            let rule = "name = 'user'\nmatch.domain = 'd'\nkey = 'descriptor:user'\nlimit = '2/h'";
+            let policy = format!("[[rule]]\n{rule}\nban = '30days'");
+            fs::write(directory.join("policy.toml"), policy).unwrap();
+            command.args(["--config", "policy.toml"]);
+        },
+    );
+    // The code of the first descriptor, and the days until it resets, to the nearest.
+    let answer = |descriptors: &str| {
+        let reply = server.post("/json", &call(descriptors).to_string()).json();
+        let status = &reply["statuses"][0];
+        let wait = status["durationUntilReset"].as_str().unwrap();
+        let seconds: f64 = wait.trim_end_matches('s').parse().unwrap();
+        format!(
+            "{} {:.0}",
+            status["code"].as_str().unwrap(),
+            seconds / 86_400.0
+        )
+    };
+    for descriptors in ["user=a", "user=b model=m", "user=c:1", "user=d:1 model=m"] {
+        let answers = [(); 4].map(|()| answer(descriptors));
+        let expected = ["OK 0", "OK 0", "OVER_LIMIT 30", "OVER_LIMIT 30"];
+        assert_eq!(answers, expected, "{descriptors}");
+    }
+    assert_eq!(answer("user=a:1"), "OVER_LIMIT 30");
+    assert_eq!(answer("user=a:0"), "OVER_LIMIT 30");
+    // Only the two calls that were admitted for each user have used the quota.
+    assert_eq!(ask(&server, "model=m:0"), "200 ok:95/99");
+}

@@ -46,7 +46,7 @@ fn hourly(count: u32) -> RateLimitLayer {
     RateLimitLayer::new(Limit::sliding_log(format!("{count}/h").parse().unwrap()))
 }
 
-/// The layer takes a shortcut for a lone limit. Each policy here is one, or one step from it.
+/// One limit in memory takes a shortcut. Each policy here is that, or one step from it.
 #[test]
 fn the_layer_answers_as_the_policy_does() {
     let peers = [
@@ -281,4 +281,15 @@ fn rules_that_cannot_be_decided_together_are_an_error_and_not_a_pass() {
     let layer = RateLimitLayer::new(policy(&(leaky.replace("'r'", "'a'") + &leaky)));
     let lines = logged(|| assert_eq!(send(&layer, get_from(1, "/")).status(), 500));
     assert_has(&lines[0], "leaky");
+}
+
+#[test]
+fn a_leaky_bucket_that_lets_nobody_wait_keeps_its_spacing() {
+    let site = Site::with_rule("limit = '10/10s'\nalgorithm = 'leaky-bucket'\nmax_delay = '0s'");
+    let layer = RateLimitLayer::from(site.gate.clone());
+    for _ in 0..3 {
+        assert_eq!(passes(&layer, || get_from(1, "/")), 1);
+        assert_eq!(header(&send(&layer, get_from(1, "/")), "retry-after"), "1");
+        site.clock.advance(seconds(1));
+    }
 }
