@@ -60,6 +60,9 @@ pub mod policy;
 mod rate;
 pub mod store;
 #[cfg(feature = "policy")]
+#[doc(hidden)]
+pub mod throttle;
+#[cfg(feature = "policy")]
 mod web;
 
 pub use clock::ManualClock;

@@ -27,7 +27,7 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
         BufWriter::with_capacity(64 << 10, stdout().lock()),
         Vec::new(),
     );
-    engine::replay(traffic, &plan.candidates[0], &progress, |ruling| {
+    engine::replay(traffic, policy, plan.is_by_algorithm, &progress, |ruling| {
         write!(out, r#"{{"line":{},"#, ruling.event.line)?;
         if files.len() > 1 {
             write!(out, r#""file":{},"#, files[ruling.event.file as usize])?;

@@ -13,13 +13,6 @@ use tracing::subscriber::{NoSubscriber, set_default};
 use super::stage::Stage;
 use super::traffic::{Charge, Event, Kinds, PART_SEPARATOR, Standing, Traffic};
 
-/// A policy to try.
-pub struct Candidate {
-    pub policy: Policy,
-    /// Whether it is a [`Policy::single`]: one limit on every request, with no exceptions.
-    pub is_one_limit: bool,
-}
-
 /// What became of one request.
 pub struct Ruling<'a> {
     pub event: &'a Event,
@@ -40,14 +33,16 @@ impl Ruling<'_> {
 }
 
 /// Shows `observe` each request's ruling in time order, and returns the most bytes of state held.
+/// `is_one_limit` says that it is a [`Policy::single`]: one limit on every request.
 pub fn replay(
     traffic: &Traffic,
-    candidate: &Candidate,
+    policy: &Policy,
+    is_one_limit: bool,
     progress: &ProgressBar,
     mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<usize> {
-    let (policy, kinds) = (&candidate.policy, &traffic.kinds);
-    if candidate.is_one_limit {
+    let kinds = &traffic.kinds;
+    if is_one_limit {
         return replay_limit(traffic, &policy.rules()[0], |_| true, progress, observe);
     }
     // The enforcer's log lines are about live traffic.

@@ -5,7 +5,6 @@ use std::cmp::Reverse;
 use spillgate::Limit;
 use spillgate::policy::Policy;
 
-use super::engine::Candidate;
 use super::gauges::Axis;
 use super::survey::Survey;
 use super::tally::{Charts, Subject, Tally, Trial, periods};
@@ -15,7 +14,7 @@ use crate::words::SECOND;
 
 /// What is tried. The candidates of a plan differ in their limits alone.
 pub struct Plan {
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<Policy>,
     /// Whether results go by algorithm, one policy for each, or by the rules of one policy.
     pub is_by_algorithm: bool,
 }
@@ -47,8 +46,10 @@ impl<'a> Study<'a> {
         // The slowest algorithms come last, so they are started first.
         let done = threads::each(count + 1, |job| {
             match plan.candidates.iter().rev().nth(job) {
-                Some(candidate) => Trial::run(traffic, candidate, charts, &progress)
-                    .map(|trial| Done::Trial(trial.into())),
+                Some(policy) => {
+                    Trial::run(traffic, policy, plan.is_by_algorithm, charts, &progress)
+                        .map(|trial| Done::Trial(trial.into()))
+                }
                 None => Survey::of(traffic, &plan.periods(), &progress).map(Done::Survey),
             }
         })?;
@@ -69,7 +70,7 @@ impl<'a> Study<'a> {
 
     pub fn rows(&self) -> Vec<Row<'_>> {
         let mut rows = Vec::new();
-        for (Candidate { policy, .. }, trial) in self.plan.candidates.iter().zip(&self.trials) {
+        for (policy, trial) in self.plan.candidates.iter().zip(&self.trials) {
             for (index, (rule, tally)) in policy.rules().iter().zip(&trial.rules).enumerate() {
                 rows.push(Row {
                     name: match self.plan.is_by_algorithm {
@@ -90,10 +91,7 @@ impl<'a> Study<'a> {
 impl Plan {
     pub fn of_policy(policy: Policy) -> Self {
         Self {
-            candidates: vec![Candidate {
-                policy,
-                is_one_limit: false,
-            }],
+            candidates: vec![policy],
             is_by_algorithm: false,
         }
     }
@@ -101,20 +99,14 @@ impl Plan {
     /// `policy` makes a [`Policy::single`] of each limit.
     pub fn of_limits(limits: &[Limit], policy: impl Fn(Limit) -> Policy) -> Self {
         Self {
-            candidates: limits
-                .iter()
-                .map(|&limit| Candidate {
-                    policy: policy(limit),
-                    is_one_limit: true,
-                })
-                .collect(),
+            candidates: limits.iter().copied().map(policy).collect(),
             is_by_algorithm: true,
         }
     }
 
     /// The policy that says which rules and keys a request meets.
     pub fn matching(&self) -> &Policy {
-        &self.candidates[0].policy
+        &self.candidates[0]
     }
 
     fn periods(&self) -> Vec<Vec<u64>> {

@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 use spillgate::Limiter;
 use spillgate::policy::{Outcome, Policy, Rule};
 
-use super::engine::{self, Candidate, Ruling, micros};
+use super::engine::{self, Ruling, micros};
 use super::gauges::{Axis, Delays, PeakRate, Series, Window};
 use super::stage::Stage;
 use super::traffic::{Charge, Traffic};
@@ -82,11 +82,11 @@ pub fn periods(rule: &Rule) -> Vec<u64> {
 impl Trial {
     pub fn run(
         traffic: &Traffic,
-        candidate: &Candidate,
+        policy: &Policy,
+        is_one_limit: bool,
         charts: &Charts,
         progress: &ProgressBar,
     ) -> anyhow::Result<Self> {
-        let policy = &candidate.policy;
         let tally = |(index, rule)| Tally::of_rule(traffic, index, rule, charts);
         let mut rules: Vec<_> = policy.rules().iter().enumerate().map(tally).collect();
         let is_one_rule = matches!(policy.rules(), [only] if !only.is_shadow())
@@ -94,7 +94,7 @@ impl Trial {
         let mut whole = (!is_one_rule).then(|| Tally::new(charts));
         let mut footprints = Footprints::new(traffic, policy);
 
-        let state_bytes = engine::replay(traffic, candidate, progress, |ruling| {
+        let state_bytes = engine::replay(traffic, policy, is_one_limit, progress, |ruling| {
             let turn = ruling
                 .is_allowed
                 .then(|| ruling.event.time + ruling.delay());

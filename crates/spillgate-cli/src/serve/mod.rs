@@ -10,7 +10,7 @@ use spillgate::policy::Gate;
 use tokio::time::timeout;
 
 use crate::monitor::{Monitor, MostRejected, logs};
-use crate::runtime::listener::{Buffers, Drain, Listeners, Options, Timeouts};
+use crate::runtime::listener::{Buffers, Listeners, Options};
 use crate::runtime::reload::Reloader;
 use crate::runtime::state;
 use crate::settings::{Flags, Loaded, ProcessSettings, Settings};
@@ -102,12 +102,8 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     )?;
     log.flush();
     announce::print(&announcements);
-    let drain = Drain {
-        delay: process.drain_delay,
-        timeout: process.drain_timeout,
-    };
     let give_back = async { _ = timeout(TIME_TO_GIVE_BACK, store.release_leases()).await };
-    listeners.run(drain, give_back)?;
+    listeners.run(process, give_back)?;
     state.map_or(Ok(()), state::State::close)
 }
 
@@ -140,7 +136,7 @@ fn port_options(process: &ProcessSettings, gate: &Gate, descriptors_each: u64) -
     Options {
         max_connections,
         is_shared_peer: Arc::new(move |peer| gate.current().policy().trusts(peer)),
-        timeouts: Timeouts::new(process.client_timeout),
+        client_timeout: process.client_timeout,
         plain_http: true,
         buffers: Buffers::new(process.max_memory.as_u64()),
     }

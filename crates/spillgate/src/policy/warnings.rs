@@ -1,9 +1,7 @@
 //! Log lines about a set-up that is probably wrong. A flood of requests cannot flood the log.
 
 use std::net::IpAddr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use http::HeaderName;
@@ -12,6 +10,7 @@ use thread_local::ThreadLocal;
 use super::rules::Policy;
 use super::rules::refusal::Refusal;
 use super::rules::rule::Rule;
+use crate::throttle::Throttle;
 use crate::web::HttpRequest;
 use crate::web::client::{looks_proxied, names_client};
 
@@ -20,12 +19,11 @@ use crate::web::client::{looks_proxied, names_client};
 pub(crate) struct Tally {
     /// Each thread has its own, since every request may add to it.
     count: ThreadLocal<CachePadded<AtomicU64>>,
-    last_logged: Mutex<Option<Instant>>,
+    throttle: Throttle<600>,
 }
 
 impl Tally {
-    const QUIET_TIME: Duration = Duration::from_secs(600);
-    /// The clock and the lock are touched only once in this many of a thread's events.
+    /// The throttle is asked only once in this many of a thread's events.
     const STRIDE: u64 = 64;
 
     pub(crate) fn count(&self) -> u64 {
@@ -45,15 +43,7 @@ impl Tally {
         } else {
             own.is_multiple_of(Self::STRIDE)
         };
-        if !may_be_due {
-            return None;
-        }
-        let mut last = self.last_logged.try_lock().ok()?;
-        if last.is_some_and(|last| last.elapsed() < Self::QUIET_TIME) {
-            return None;
-        }
-        *last = Some(Instant::now());
-        Some(self.count())
+        (may_be_due && self.throttle.raise().is_some()).then(|| self.count())
     }
 }
 

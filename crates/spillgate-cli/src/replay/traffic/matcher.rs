@@ -111,7 +111,7 @@ impl<'a> Matcher<'a> {
 
     /// Appends the request's signature to `out`.
     #[inline]
-    pub fn sign(&mut self, entry: &Entry, out: &mut Vec<u8>) -> anyhow::Result<()> {
+    pub fn sign(&mut self, entry: &Entry, out: &mut Vec<u8>) {
         let (client, key) = (entry.get(Field::Client), entry.get(Field::Key));
         // A key column is kept for the rules that lack theirs, if there can be any such.
         let is_keyed = !key.is_empty()
@@ -130,7 +130,6 @@ impl<'a> Matcher<'a> {
         }
         out.push(CLIENT_ALONE);
         out.extend_from_slice(client);
-        Ok(())
     }
 
     /// Shows `visit` each rule of a signature.
@@ -149,7 +148,7 @@ impl<'a> Matcher<'a> {
                     client,
                     b"",
                     &mut full,
-                )?;
+                );
                 &full[1..]
             }
             _ => &signature[1..],
@@ -201,7 +200,7 @@ impl<'a> Matcher<'a> {
         client: &[u8],
         proxy: Option<IpAddr>,
         out: &mut Vec<u8>,
-    ) -> anyhow::Result<()> {
+    ) {
         self.headers.clear();
         for (index, name) in self.wanted.headers.iter().enumerate() {
             if let text @ [_, ..] = entry.get(Field::Header(index))
@@ -229,7 +228,7 @@ impl<'a> Matcher<'a> {
             client,
             entry.get(Field::Key),
             out,
-        )
+        );
     }
 
     fn write_matches(
@@ -238,7 +237,7 @@ impl<'a> Matcher<'a> {
         client: &[u8],
         logged_key: &[u8],
         out: &mut Vec<u8>,
-    ) -> anyhow::Result<()> {
+    ) {
         out.push(MATCHES);
         // With no address, a request that needs one is refused by no rule, and so meets none.
         let _ = Match::each(self.policy, &request, |met| {
@@ -268,7 +267,6 @@ impl<'a> Matcher<'a> {
             }
             put_text(out, &key);
         });
-        Ok(())
     }
 
     fn write_key(&self, met: &Match<'_>, client: &[u8], out: &mut KeyBytes) {

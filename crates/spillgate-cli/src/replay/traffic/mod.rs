@@ -48,7 +48,7 @@ impl<'a> Batch<'a> {
 
     #[inline]
     pub fn push(&mut self, entry: &Entry, line: u32) -> anyhow::Result<()> {
-        self.matcher.sign(entry, &mut self.signatures)?;
+        self.matcher.sign(entry, &mut self.signatures);
         self.events.push(Event {
             time: entry.time,
             kind: self.signatures.len().try_into()?,

@@ -1,15 +1,15 @@
 //! The connection limit of one port, shared fairly between clients.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Write;
 use std::net::{IpAddr, TcpStream};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spillgate::http::Network;
+use spillgate::throttle::Throttle;
 use tokio::io::AsyncWriteExt;
 
 use super::Options;
@@ -18,7 +18,6 @@ use crate::runtime::problem::Problem;
 /// Refused connections kept open at once so that their clients can read why.
 const MAX_LINGERING: usize = 32;
 const LINGER: Duration = Duration::from_secs(1);
-const WARN_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Open {
@@ -86,20 +85,18 @@ impl Places {
 }
 
 pub(super) struct Admission {
-    options: Options,
     places: Places,
     /// Each lingering refusal holds a clone.
     lingering: Rc<()>,
-    last_warning: Cell<Option<Instant>>,
+    warnings: Throttle,
 }
 
 impl Admission {
     pub fn new(options: Options) -> Self {
         Self {
             places: Places::new(&options),
-            options,
             lingering: Rc::default(),
-            last_warning: Cell::new(None),
+            warnings: Throttle::default(),
         }
     }
 
@@ -115,13 +112,12 @@ impl Admission {
     }
 
     fn refuse(&self, mut stream: TcpStream, cause: &str) {
-        let max = self.options.max_connections;
+        let max = self.places.options.max_connections;
         let detail = format!("{cause} (--max-connections is {max})");
-        if (self.last_warning.get()).is_none_or(|last| last.elapsed() > WARN_EVERY) {
-            self.last_warning.set(Some(Instant::now()));
+        if self.warnings.raise().is_some() {
             tracing::warn!("refusing clients: {detail}");
         }
-        if !self.options.plain_http {
+        if !self.places.options.plain_http {
             return;
         }
         let _ = stream.write(&Problem::unavailable(detail).on_the_wire());
@@ -142,13 +138,12 @@ impl Admission {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runtime::listener::Timeouts;
 
     fn admission(max_connections: usize) -> Admission {
         Admission::new(Options {
             max_connections,
             is_shared_peer: Arc::new(|peer| peer.is_loopback()),
-            timeouts: Timeouts::new(Duration::from_secs(1)),
+            client_timeout: Duration::from_secs(1),
             plain_http: true,
             buffers: Arc::default(),
         })

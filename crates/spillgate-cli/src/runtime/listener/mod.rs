@@ -23,14 +23,15 @@ use tokio::runtime::{self, LocalRuntime};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
+use crate::settings::ProcessSettings;
 use admission::Admission;
 pub use admission::{Places, Slot};
 pub use buffers::{Account, Buffers, Held, STEP_BYTES, Unsent};
+pub use shutdown::Shutdown;
 use shutdown::Stage;
-pub use shutdown::{Drain, Shutdown};
 pub use socket::Socket;
 use watch::Watches;
-pub use watch::{Busy, Timeouts, Watch};
+pub use watch::{Busy, Watch};
 
 /// Connections that the kernel may queue for us; it lowers this to its own maximum.
 const BACKLOG: i32 = 4096;
@@ -42,8 +43,8 @@ pub struct Options {
     pub max_connections: usize,
     /// Says which peers speak for many clients, and so may use every connection.
     pub is_shared_peer: Arc<dyn Fn(IpAddr) -> bool + Send + Sync>,
-    /// When a silent client is dropped.
-    pub timeouts: Timeouts,
+    /// How long a client may take over a whole request head, or to take any more of a response.
+    pub client_timeout: Duration,
     /// Whether clients speak HTTP without TLS, and so can be told why they are dropped.
     pub plain_http: bool,
     /// The cap on requests and unread answers, which ports share.
@@ -145,7 +146,12 @@ impl Listeners {
     }
 
     /// Serves until a signal has come and the drain is over, then runs `last`.
-    pub fn run(mut self, drain: Drain, last: impl Future<Output = ()>) -> io::Result<()> {
+    pub fn run(
+        mut self,
+        settings: &ProcessSettings,
+        last: impl Future<Output = ()>,
+    ) -> io::Result<()> {
+        let (delay, timeout) = (settings.drain_delay, settings.drain_timeout);
         let first = self.threads.remove(0);
         let mut others = Vec::new();
         for ports in self.threads {
@@ -161,7 +167,7 @@ impl Listeners {
                 let shutdown = self.shutdown.clone();
                 spawn_local(accept(listener, port.admission, port.threads, shutdown));
             }
-            spawn_local(self.shutdown.clone().follow(self.signals, drain));
+            spawn_local(self.shutdown.clone().follow(self.signals, delay, timeout));
             work(first).await;
             // This runtime keeps the drain's clock, so it must outlive the other threads.
             let joined = tokio::task::spawn_blocking(|| {
@@ -256,7 +262,7 @@ async fn serve<H, F>(
     H: Fn(Connection) -> F,
     F: Future<Output = ()> + 'static,
 {
-    let mut watches = Watches::new(options.timeouts);
+    let mut watches = Watches::new(options.client_timeout);
     loop {
         tokio::select! {
             () = watches.sweep() => {}

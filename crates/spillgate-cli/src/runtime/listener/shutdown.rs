@@ -9,15 +9,6 @@ use tokio::time::sleep;
 /// Time for held requests to be told that they will not get their turn.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 
-/// How long shutdown may take.
-#[derive(Clone, Copy)]
-pub struct Drain {
-    /// How long to go on serving, while not ready, so that a balancer can turn away from us.
-    pub delay: Duration,
-    /// How long requests in progress then have to finish.
-    pub timeout: Duration,
-}
-
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Stage {
     Serving,
@@ -41,9 +32,14 @@ impl Shutdown {
         *self.0.borrow() > Stage::Serving
     }
 
-    /// Resolves just before the process ends: the last chance to answer a held request.
-    pub async fn out_of_time(&self) {
-        self.reached(Stage::OutOfTime).await;
+    /// Runs a decision that may hold its request. `None` just before the process ends, which is the
+    /// last chance to answer.
+    pub async fn before_the_end<T>(&self, decision: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            decided = decision => Some(decided),
+            () = self.reached(Stage::OutOfTime) => None,
+        }
     }
 
     pub(super) async fn reached(&self, stage: Stage) {
@@ -52,14 +48,15 @@ impl Shutdown {
     }
 
     /// Moves through the stages after the first signal. A second one ends the waiting.
-    pub(super) async fn follow(self, mut signals: Signals, drain: Drain) {
+    pub(super) async fn follow(self, mut signals: Signals, delay: Duration, timeout: Duration) {
         signals.next().await;
         self.0.send_replace(Stage::NotReady);
         tracing::info!("shutting down once the requests in progress are answered");
         let patiently = async {
-            sleep(drain.delay).await;
+            // A balancer needs time to turn away from us.
+            sleep(delay).await;
             self.0.send_replace(Stage::Draining);
-            sleep(drain.timeout).await;
+            sleep(timeout).await;
         };
         tokio::select! {
             () = patiently => tracing::warn!("--drain-timeout has passed; closing what is still open"),

@@ -18,30 +18,9 @@ const SWEEP_EVERY: Duration = Duration::from_millis(250);
 const DRAIN_SWEEP_EVERY: Duration = Duration::from_millis(20);
 /// How long a client has to read the last answer and close its side.
 const LINGER: Duration = Duration::from_secs(2);
-
-/// How long a client may keep us waiting.
-#[derive(Clone, Copy)]
-pub struct Timeouts {
-    /// For a whole request head, from its first byte or from the start of the connection.
-    pub head: Duration,
-    /// For the next request on an open connection.
-    pub idle: Duration,
-    /// For the client to take any more of a response.
-    pub write: Duration,
-}
-
-impl Timeouts {
-    /// Gives a client `stall` to send a head or read on.
-    pub fn new(stall: Duration) -> Self {
-        Self {
-            head: stall,
-            // Longer than nginx, Traefik and Caddy keep an idle upstream connection, so that it is
-            // they who close it and no request of theirs meets a closing socket.
-            idle: Duration::from_secs(130),
-            write: stall,
-        }
-    }
-}
+/// For the next request on an open connection. Longer than nginx, Traefik and Caddy keep an idle upstream
+/// connection, so that it is they who close it and no request of theirs meets a closing socket.
+const IDLE: Duration = Duration::from_secs(130);
 
 /// What a connection is waiting for when no request is in progress.
 mod awaiting {
@@ -248,20 +227,20 @@ impl Watch {
     }
 
     /// Counts one more sweep, and says whether the client has now kept us waiting too long.
-    fn has_stalled(&self, timeouts: &Timeouts) -> bool {
+    fn has_stalled(&self, timeout: Duration) -> bool {
         let state = &*self.0;
         let blocked = state.sweeps_blocked.load(Relaxed);
         if blocked > 0 {
             state.sweeps_blocked.store(blocked + 1, Relaxed);
-            return SWEEP_EVERY * (blocked - 1) >= timeouts.write;
+            return SWEEP_EVERY * (blocked - 1) >= timeout;
         }
         if self.is_busy() {
             return false;
         }
         let patience = match state.awaiting.load(Relaxed) {
-            awaiting::NEXT_REQUEST => timeouts.idle,
+            awaiting::NEXT_REQUEST => IDLE,
             awaiting::CLOSE => LINGER,
-            _ => timeouts.head,
+            _ => timeout,
         };
         SWEEP_EVERY * state.sweeps_awaited.fetch_add(1, Relaxed) >= patience
     }
@@ -270,18 +249,18 @@ impl Watch {
 /// The connections of one port on one thread.
 pub(super) struct Watches {
     all: Vec<Watch>,
-    timeouts: Timeouts,
+    timeout: Duration,
     sweeps: Interval,
 }
 
 impl Watches {
-    pub fn new(timeouts: Timeouts) -> Self {
+    pub fn new(timeout: Duration) -> Self {
         let mut sweeps = tokio::time::interval(SWEEP_EVERY);
         // Time that we ourselves lost is not held against clients.
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             all: Vec::new(),
-            timeouts,
+            timeout,
             sweeps,
         }
     }
@@ -300,7 +279,7 @@ impl Watches {
         self.sweeps.tick().await;
         self.forget_closed();
         for watch in &self.all {
-            if watch.has_stalled(&self.timeouts) {
+            if watch.has_stalled(self.timeout) {
                 watch.0.expired.store(true, Relaxed);
                 watch.wake();
             } else if watch.0.account.must_give_way() {

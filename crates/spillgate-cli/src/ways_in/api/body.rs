@@ -48,14 +48,10 @@ impl Kind {
 
 #[derive(Clone)]
 pub struct Bodies {
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Bodies {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout }
-    }
-
     /// Waits until there is memory for a request and its answer.
     pub async fn claim(&self, account: &Arc<Account>, bytes: usize) -> Result<Held, Problem> {
         let claimed = account.claim(bytes, self.timeout).await;

@@ -86,7 +86,9 @@ pub fn listen(
         envoy: Arc::clone(envoy),
         monitor,
         access,
-        bodies: Bodies::new(options.timeouts.head),
+        bodies: Bodies {
+            timeout: options.client_timeout,
+        },
         shutdown: listeners.shutdown(),
     };
     // Every program on this machine has the same address.
@@ -169,13 +171,8 @@ impl Api {
 
     /// Runs a decision that may hold its request, but not beyond the end of the drain.
     async fn hold<T>(&self, decision: impl Future<Output = T>) -> Result<T, Problem> {
-        tokio::select! {
-            biased;
-            decided = decision => Ok(decided),
-            () = self.shutdown.out_of_time() => {
-                Err(Problem::unavailable("shutting down before this request's turn"))
-            }
-        }
+        let decided = self.shutdown.before_the_end(decision).await;
+        decided.ok_or_else(|| Problem::unavailable("shutting down before this request's turn"))
     }
 }
 

@@ -3,7 +3,6 @@
 //! A call arrives by [`grpc`] or as [`json`]. The [`service`] finds each descriptor's limits, in
 //! the [`config`] files and in the policy, and has the library decide.
 
-mod alarm;
 mod answer;
 mod config;
 mod grpc;

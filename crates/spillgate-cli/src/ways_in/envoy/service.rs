@@ -8,9 +8,9 @@ use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use smallvec::SmallVec;
 use spillgate::policy::{self, ActiveRule, Counts, DescriptorEntry, EnvoyCall, Gate, Hits};
+use spillgate::throttle::Throttle;
 use spillgate::{Limit, Rate, Store};
 
-use super::alarm::Alarm;
 use super::answer::{self, HeaderNames};
 use super::config::{Config, CounterKey, Rule};
 use super::messages::{Entry, Override, Request, Response};
@@ -27,10 +27,10 @@ const MAX_DESCRIPTORS: usize = 1024;
 pub struct Service {
     gate: Gate,
     limits: ArcSwap<Limits>,
-    shutdown: Shutdown,
+    pub(super) shutdown: Shutdown,
     admits_all: bool,
     headers: Option<HeaderNames>,
-    unknown_domain: Alarm,
+    unknown_domain: Throttle,
 }
 
 /// Counts the limits that descriptors bring with them. No rule of a policy can have such a name.
@@ -115,7 +115,7 @@ impl Service {
             shutdown,
             admits_all: settings.is_shadow(),
             headers: settings.header_names(),
-            unknown_domain: Alarm::default(),
+            unknown_domain: Throttle::default(),
         }
     }
 
@@ -132,10 +132,6 @@ impl Service {
         let each = (limits.by_name.iter()).map(|(name, rule)| (name.clone(), rule.counts()));
         each.filter(|(name, counts)| name != OVERRIDE || *counts != Counts::default())
             .collect()
-    }
-
-    pub(super) fn shutdown(&self) -> &Shutdown {
-        &self.shutdown
     }
 
     pub(super) fn is_in_memory(&self) -> bool {

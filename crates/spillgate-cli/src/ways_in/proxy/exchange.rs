@@ -176,13 +176,9 @@ async fn admit(
 /// Waits for a turn. If the client leaves, this future is dropped, which gives the turn back.
 async fn hold<T>(client: &Client, decision: impl Future<Output = T>) -> Result<T, Response<Bytes>> {
     let _holding = client.watch.holding();
-    tokio::select! {
-        biased;
-        decided = decision => Ok(decided),
-        () = client.proxy.port.shutdown.out_of_time() => {
-            Err(Problem::unavailable("Shutting down before this request's turn.").response())
-        }
-    }
+    let decided = client.proxy.port.shutdown.before_the_end(decision).await;
+    decided
+        .ok_or_else(|| Problem::unavailable("Shutting down before this request's turn.").response())
 }
 
 enum Relay {

@@ -16,14 +16,14 @@ mod tunnel;
 mod upload;
 mod upstream;
 
-use std::cell::Cell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use spillgate::policy::Gate;
+use spillgate::throttle::Throttle;
 use tokio_rustls::TlsAcceptor;
 
 use crate::runtime::listener::{Listeners, Options, Places, Shutdown};
@@ -39,7 +39,6 @@ pub const DESCRIPTORS_EACH: u64 = 3;
 const BUFFER_BYTES: usize = 64 * 1024;
 /// How much of one HTTP/2 body may be on its way to us.
 const STREAM_WINDOW: u32 = 256 * 1024;
-const WARN_EVERY: Duration = Duration::from_secs(10);
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -61,7 +60,7 @@ struct Port {
 struct Proxy {
     port: Arc<Port>,
     upstream: Rc<Upstream>,
-    last_warning: Cell<Option<Instant>>,
+    warnings: Throttle,
 }
 
 /// Opens the port if the settings ask for one, and returns the line that announces it.
@@ -107,7 +106,7 @@ pub fn listen(
         let proxy = Rc::new(Proxy {
             port: Arc::clone(&port),
             upstream: Upstream::start(Arc::clone(&connector), port.upstream_timeout),
-            last_warning: Cell::new(None),
+            warnings: Throttle::default(),
         });
         move |connection| connection::converse(Rc::clone(&proxy), connection)
     })?;
@@ -120,8 +119,7 @@ impl Proxy {
     /// Logs trouble that may strike every request, without flooding the log.
     #[cold]
     fn warn(&self, message: std::fmt::Arguments<'_>) {
-        if (self.last_warning.get()).is_none_or(|last| last.elapsed() > WARN_EVERY) {
-            self.last_warning.set(Some(Instant::now()));
+        if self.warnings.raise().is_some() {
             tracing::warn!("{message}");
         }
     }

@@ -35,7 +35,7 @@ pub async fn watch(service: &Service, call: &mut Call<'_>) -> Result<(), Failure
     let name: String = call.only_message().await?;
     let mut reported = None;
     loop {
-        let is_last = service.shutdown().has_begun();
+        let is_last = service.shutdown.has_begun();
         let status = status(service, &name);
         if reported.replace(status) != Some(status) {
             call.send(&status)?;

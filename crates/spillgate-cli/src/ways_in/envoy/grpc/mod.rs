@@ -18,10 +18,10 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 use http::Request;
 use spillgate::Store;
+use spillgate::throttle::Throttle;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::spawn_local;
 
-use super::alarm::Alarm;
 use super::{MAX_MESSAGE_BYTES, Service};
 use crate::monitor::Way;
 use crate::runtime::listener::{Busy, Connection, Listeners, Options, Unsent, Watch};
@@ -36,8 +36,8 @@ const CONNECTION_WINDOW: u32 = 4 * MAX_MESSAGE_BYTES as u32;
 struct Port {
     service: Arc<Service>,
     guard: Guard,
-    refused_calls: Alarm,
-    refused_connections: Alarm,
+    refused_calls: Throttle,
+    refused_connections: Throttle,
 }
 
 /// One thread's share of the port.
@@ -58,10 +58,10 @@ pub fn listen(
     let port = Arc::new(Port {
         service: Arc::clone(service),
         guard,
-        refused_calls: Alarm::default(),
-        refused_connections: Alarm::default(),
+        refused_calls: Throttle::default(),
+        refused_connections: Throttle::default(),
     });
-    let timeout = options.timeouts.head;
+    let timeout = options.client_timeout;
     options.plain_http = false;
     // Every caller is a proxy, and speaks for many.
     options.is_shared_peer = Arc::new(|_| true);

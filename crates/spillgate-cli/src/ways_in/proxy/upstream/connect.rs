@@ -21,8 +21,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use crate::runtime::tls;
-use crate::settings::ProxySettings;
-use crate::settings::{Scheme, Target};
+use crate::settings::{ProxySettings, Scheme, Target};
 use crate::ways_in::proxy::headers::value_of;
 
 /// Finds an upstream that has vanished, and keeps address translators from forgetting a quiet one.
