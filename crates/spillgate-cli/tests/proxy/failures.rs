@@ -1,8 +1,6 @@
 //! An upstream that is down, slow or wrong.
 
 use std::io::{ErrorKind, Read};
-use std::thread;
-use std::time::Duration;
 
 use crate::support::*;
 
@@ -57,7 +55,7 @@ fn a_slow_upload_is_not_held_against_the_upstream() {
     let mut client = proxy.begin(&Request::post("/").header("Content-Length", "2"));
     let mut service = upstream.accept();
     Seen::read(&mut service);
-    thread::sleep(Duration::from_secs(3));
+    await_upstream_timeout(&proxy, &upstream);
     client.write("hi");
     read_bytes(&mut service, 2);
     service.write(OK);

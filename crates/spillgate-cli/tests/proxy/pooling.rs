@@ -1,8 +1,6 @@
 //! Reusing connections, and what happens when one turns out to be dead.
 
 use std::net::Shutdown;
-use std::thread;
-use std::time::Duration;
 
 use crate::support::*;
 
@@ -128,9 +126,10 @@ fn what_cannot_safely_be_repeated_is_never_sent_twice() {
 
 #[test]
 fn a_post_avoids_a_connection_that_may_be_timing_out() {
-    let (proxy, upstream) = set_up(&[]);
+    let (proxy, upstream) = set_up(&["--client-timeout", "2s"]);
     let (mut client, _old) = warm(&proxy, &upstream);
-    thread::sleep(Duration::from_millis(1200));
+    // By the time that the proxy drops a silent client, the connection is over a second old.
+    assert!(proxy.connect().is_closed());
     pass(&mut client, &upstream, Request::post("/").to_bytes());
 }
 

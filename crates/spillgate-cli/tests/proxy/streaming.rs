@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::net::Shutdown;
 use std::thread;
-use std::time::Duration;
 
 use crate::support::*;
 
@@ -66,7 +65,9 @@ fn an_event_stream_may_be_silent_and_ends_with_its_client() {
     Seen::read(&mut service);
     service.write("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n");
     assert_eq!(client.read_head().status, 200);
-    thread::sleep(Duration::from_secs(3));
+    let mut silent = proxy.connect();
+    await_upstream_timeout(&proxy, &upstream);
+    assert!(silent.is_closed(), "--client-timeout has run out too");
     service.write("data: 1\n\n");
     assert_eq!(client.read_chunk().unwrap(), b"data: 1\n\n");
     drop(client);

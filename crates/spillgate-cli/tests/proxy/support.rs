@@ -106,6 +106,14 @@ pub fn pass(client: &mut Client, upstream: &Upstream, request: impl AsRef<[u8]>)
     seen
 }
 
+/// Returns once `--upstream-timeout` has run out for a new request, and so for any earlier one.
+#[track_caller]
+pub fn await_upstream_timeout(proxy: &Proxy, upstream: &Upstream) {
+    let mut client = proxy.begin(&Request::get("/"));
+    let _silent = upstream.accept();
+    client.read_reply().assert_problem(504, "in time");
+}
+
 #[track_caller]
 pub fn read_bytes(connection: &mut Client, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];

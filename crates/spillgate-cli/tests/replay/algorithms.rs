@@ -184,6 +184,9 @@ fn a_limit_and_the_same_rule_in_a_file_decide_alike() {
         ("sliding-log", "20/10s", "3s"),
         ("leaky-bucket", "20/10s", "10s"),
         ("leaky-bucket", "20/10s", "9s"),
+        ("leaky-bucket", "20/10s", "0"),
+        ("token-bucket", "20/10s", "3s"),
+        ("fixed-window", "20/10s", "0"),
     ] {
         let rule = format!(
             "[[rule]]\nname = 'a'\nlimit = '{limit}'\nalgorithm = '{algorithm}'\nmax_delay = '{max_delay}'"

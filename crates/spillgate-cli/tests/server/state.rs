@@ -212,7 +212,7 @@ fn a_server_that_admits_nothing_writes_nothing() {
     let server = disk.start(&OFTEN);
     assert_eq!(server.post("/v1/check?key=alice&cost=4", "").status, 429);
     assert_eq!(remaining(&server, "key=bob"), 5);
-    std::thread::sleep(Duration::from_millis(100));
+    // A server tries to save before it is ready, and again when it stops.
     assert_eq!(saves(&server, "success"), 0);
     stop(server);
     assert_eq!(identity(), before);
