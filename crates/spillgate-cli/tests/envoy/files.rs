@@ -233,3 +233,22 @@ fn files_share_a_domain_only_when_told_to() {
     let twice = "check --envoy-merge-domains --envoy-config b --envoy-config b";
     assert_fails(run(&files, twice, &[]), "b:3: this descriptor repeats");
 }
+
+#[test]
+fn domains_count_apart_even_if_their_limits_have_one_name_in_metrics() {
+    let server = Server::start_with(|command, directory| {
+        for (file, domain, name) in [("1.yaml", "a", "b/c"), ("2.yaml", "a/b", "c")] {
+            let limit = format!("{{ name: {name}, unit: year, requests_per_unit: 2 }}");
+            let text =
+                format!("domain: {domain}\ndescriptors: [{{ key: k, rate_limit: {limit} }}]");
+            std::fs::write(directory.join(file), text).unwrap();
+            command.args(["--envoy-config", file]);
+        }
+        command.args(["--grpc", "127.0.0.1:0"]);
+    });
+    for domain in ["a", "a/b"] {
+        let mut call = call("k=v");
+        call["domain"] = domain.into();
+        assert_eq!(ask_json(&server, &call), "200 ok:1/2", "{domain}");
+    }
+}

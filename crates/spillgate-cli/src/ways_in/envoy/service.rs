@@ -88,7 +88,8 @@ impl Limits {
         let mut by_name = BTreeMap::from([(OVERRIDE.into(), counting(&OVERRIDE.into()))]);
         let mut alike = HashMap::new();
         let rules = config.rules.iter().map(|rule| {
-            let known = alike.entry((rule.label(), rule.is_shadow, rule.limit));
+            // A domain can have slashes, so a label alone does not say whose usage it is.
+            let known = alike.entry((rule.label(), &rule.domain, rule.is_shadow, rule.limit));
             Arc::clone(known.or_insert_with_key(|(name, ..)| {
                 let counts = by_name.entry(name.clone()).or_insert_with_key(counting);
                 let unlimited = ActiveRule::standalone(name, rule.is_shadow, Some(counts));
