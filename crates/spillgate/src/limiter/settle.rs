@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::marker::PhantomData;
 
-use super::admit::{Manner, admit};
+use super::admit::{Manner, admit, admit_one, in_memory};
 use super::request::{Request, Want};
 use super::{AsyncLimiter, Core, Limiter};
 use crate::algorithm::Op;
@@ -74,18 +74,10 @@ impl<'a, L> Reservation<'a, L> {
         }
     }
 
-    /// The request that was charged, and the cost to settle it at.
+    /// The request that was charged.
     #[inline(always)]
-    fn at(&self, cost: u64) -> (Want<'_>, u64) {
-        let request = Request::new(&*self.limiter, self.key).cost(self.estimate);
-        (
-            request,
-            if self.is_allowed() {
-                cost
-            } else {
-                self.estimate
-            },
-        )
+    fn request(&self) -> Want<'_> {
+        Request::new(&*self.limiter, self.key).cost(self.estimate)
     }
 }
 
@@ -94,7 +86,10 @@ impl Reservation<'_> {
     /// that was rejected charges nothing.
     #[inline]
     pub fn settle(self, cost: u64) -> u64 {
-        let (request, cost) = self.at(cost);
+        let request = self.request();
+        if !self.is_allowed() {
+            return request.out_of_line(|request| in_memory(remaining(request)));
+        }
         remaining_in_memory(request, self.decision.receipt, cost)
     }
 }
@@ -107,7 +102,10 @@ impl Reservation<'_, AsyncLimiter> {
     /// If the store took the call but did not answer it. The estimate may then stay charged.
     #[inline]
     pub async fn settle(self, cost: u64) -> Result<u64, Error> {
-        let (request, cost) = self.at(cost);
+        let request = self.request();
+        if !self.is_allowed() {
+            return Box::pin(remaining(request)).await;
+        }
         if self.limiter.store().is_memory() {
             return Ok(remaining_in_memory(request, self.decision.receipt, cost));
         }
@@ -116,6 +114,11 @@ impl Reservation<'_, AsyncLimiter> {
             None => request.cost(0).entry().apply(Op::Peek).await?.remaining,
         })
     }
+}
+
+/// What the request's key has left: nothing, while it is banned or paused.
+async fn remaining(request: Want<'_>) -> Result<u64, Error> {
+    Ok(admit_one(request.cost(0), Manner::PEEK).await?.remaining)
 }
 
 /// The request as an estimate, which `limiter` will be asked to settle.

@@ -126,3 +126,18 @@ fn a_bucket_takes_room_for_marks_only_while_estimates_are_open() {
     assert_eq!(store.stats().bytes, before);
     assert_eq!(tokens.peek("a").remaining(), 60_000 - 100 - 125 * 201);
 }
+
+#[test]
+fn settling_a_rejected_reservation_charges_nothing_and_knows_of_a_ban() {
+    let clock = ManualClock::new();
+    let limiter = banning(2, &clock);
+    assert_eq!(limiter.reserve("costly", 3).unwrap().settle(1), 2);
+    assert_eq!(limiter.store().stats().keys, 0);
+
+    assert!(limiter.check_cost("a", 2).is_allowed() && !limiter.check("a").is_allowed());
+    clock.advance(BAN / 2);
+    assert_eq!(limiter.reserve("a", 1).unwrap().settle(1), 0);
+    let limiter = AsyncLimiter::from(limiter);
+    let reservation = block_on(limiter.reserve("a", 1)).unwrap();
+    assert_eq!(block_on(reservation.settle(1)).unwrap(), 0);
+}
