@@ -137,7 +137,9 @@ pub(super) fn is_emptied_by_pause(request: &Want<'_>, set: &[Want<'_>]) -> bool 
     let pause = |request: &Want<'_>| pause_of(request).map(|it| it.probe.identity);
     let limit = request.limiter.limit();
     let is_faster = |other: &Want<'_>| {
-        pause(other) == pause(request) && other.limiter.limit().slowness() < limit.slowness()
+        pause(other) == pause(request)
+            && other.limiter.store().is(request.limiter.store())
+            && other.limiter.limit().slowness() < limit.slowness()
     };
     limit.algorithm.is_bucket() && pause(request).is_some() && !set.iter().any(is_faster)
 }

@@ -141,3 +141,31 @@ fn settling_a_rejected_reservation_charges_nothing_and_knows_of_a_ban() {
     let reservation = block_on(limiter.reserve("a", 1)).unwrap();
     assert_eq!(block_on(reservation.settle(1)).unwrap(), 0);
 }
+
+#[test]
+fn limiters_that_only_have_the_same_name_share_no_pause() {
+    let second = Duration::from_secs(1);
+    // When a waiter on both goes ahead, if the slower one is paused while it waits.
+    let seconds_waited = |names: [&str; 2]| {
+        let clock = ManualClock::new();
+        let [fast, slow] = [(names[0], "1/s"), (names[1], "1/10s")].map(|(name, rate)| {
+            let store = spillgate::MemoryStore::builder().clock(&clock).build();
+            let limit = Limit::token_bucket(rate.parse().unwrap()).with_burst(5);
+            store.limiter(name, limit.unwrap()).pausable()
+        });
+        assert!(fast.check_cost("a", 5).is_allowed());
+        let both = [fast.request("a"), slow.request("a")];
+        let mut waiting = Box::pin(Limiter::wait_all(&both));
+        assert!(block_on(poll_once(&mut waiting)).is_none());
+        slow.pause("a", 5 * second).unwrap();
+        let waited = (1..99).find(|_| {
+            clock.advance(second);
+            block_on(poll_once(&mut waiting)).is_some()
+        });
+        (waited, slow.peek("a").reset_after())
+    };
+    assert_eq!(
+        seconds_waited(["same"; 2]),
+        seconds_waited(["one", "other"])
+    );
+}
