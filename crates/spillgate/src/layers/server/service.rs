@@ -1,9 +1,9 @@
 //! The service that the layer makes, and its future.
 
 use std::net::IpAddr;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use axum::extract::OriginalUri;
 use bytes::Bytes;
@@ -14,7 +14,8 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{RateLimitLayer, ResponseBody, Shared};
-use crate::policy::{ActivePolicy, Mode, Pending, Policy};
+use crate::Error;
+use crate::policy::{ActivePolicy, Mode, Pending, Policy, Verdict};
 use crate::web::request::CustomKey;
 use crate::web::{HttpRequest, RateLimitHeaders, Rejection};
 
@@ -64,7 +65,7 @@ where
         }
         let policy = shared.gate.current();
         if policy.is_immediate {
-            let answer = ready_now(shared.decide(&policy, &caller.view(&request, policy.policy())));
+            let answer = shared.decide_now(&policy, &caller.view(&request, policy.policy()));
             let state = State::after(answer, &mut self.inner, request);
             return ResponseFuture { state };
         }
@@ -82,15 +83,6 @@ where
             waiting: Some((std::mem::replace(&mut self.inner, spare), body)),
         };
         ResponseFuture { state }
-    }
-}
-
-/// Runs a future that never waits, in place.
-#[inline(always)]
-fn ready_now<F: Future>(future: F) -> F::Output {
-    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(output) => output,
-        Poll::Pending => unreachable!("a memory store answers at the first poll"),
     }
 }
 
@@ -123,21 +115,48 @@ impl Caller {
 }
 
 impl Shared {
-    #[inline(always)]
     async fn decide(&self, policy: &ActivePolicy, request: &HttpRequest<'_>) -> Answer {
         let mut verdict = policy.blank_verdict();
-        let rejection = match policy.enforce(request, Mode::Serve, &mut verdict).await {
-            Ok(()) => verdict.rejection(),
-            Err(error) => Some(error.into()),
-        };
-        match (rejection, verdict.take_pending()) {
-            (None, None) => Ok(Report::Headers(verdict.headers())),
-            (None, pending) => Ok(Report::Pending(pending)),
-            (Some(rejection), _) => {
-                let headers = request.headers.expect("it is the view of a whole request");
-                Err(Box::new(self.response_to(rejection, headers)))
-            }
+        let decided = policy.enforce(request, Mode::Serve, &mut verdict).await;
+        self.answer(decided, &mut verdict, request)
+    }
+
+    #[inline(always)]
+    fn decide_now(&self, policy: &ActivePolicy, request: &HttpRequest<'_>) -> Answer {
+        let mut verdict = policy.blank_verdict();
+        let decided = policy.enforce_now(request, Mode::Serve, &mut verdict);
+        self.answer(decided, &mut verdict, request)
+    }
+
+    #[inline(always)]
+    fn answer(
+        &self,
+        decided: Result<(), Error>,
+        verdict: &mut Verdict<'_>,
+        request: &HttpRequest<'_>,
+    ) -> Answer {
+        if decided.is_err() || !verdict.is_allowed() {
+            return Err(self.reject(decided, verdict, request));
         }
+        Ok(match verdict.pending.take() {
+            None => Report::Headers(verdict.headers()),
+            pending => Report::Pending(pending),
+        })
+    }
+
+    #[inline(never)]
+    fn reject(
+        &self,
+        decided: Result<(), Error>,
+        verdict: &Verdict<'_>,
+        request: &HttpRequest<'_>,
+    ) -> Box<Response<Bytes>> {
+        let rejection = match decided {
+            Ok(()) => verdict.rejection().expect("the request was not allowed"),
+            Err(error) => error.into(),
+        };
+        let headers = request.headers.expect("it is the view of a whole request");
+        Box::new(self.response_to(rejection, headers))
     }
 
     fn response_to(&self, rejection: Rejection, request: &HeaderMap) -> Response<Bytes> {
@@ -191,7 +210,7 @@ pin_project! {
 enum Report {
     Headers(RateLimitHeaders),
     /// It gives the headers once it has seen the response.
-    Pending(Option<Pending>),
+    Pending(Option<Box<Pending>>),
 }
 
 impl<S: Service<Request<B>>, B> State<S, B> {
@@ -254,7 +273,7 @@ where
     R: Body<Data = Bytes> + Send + 'static,
 {
     #[inline(never)]
-    fn settling(pending: Pending, mut response: Response<R>) -> Self {
+    fn settling(pending: Box<Pending>, mut response: Response<R>) -> Self {
         let (status, has_body) = (response.status(), !response.body().is_end_stream());
         let mut headers = std::mem::take(response.headers_mut());
         Self::Settling {

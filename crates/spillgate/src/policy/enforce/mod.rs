@@ -136,14 +136,49 @@ impl ActivePolicy {
         verdict: &mut Verdict<'e>,
     ) -> Result<(), Error> {
         let mut asks = Asks::new(mode);
-        let (request, mut lacks_key) = (input.as_request(), false);
-        let matched = input.each_match(self, mode, |rule, met| {
-            if met.lacks_key && mode != Mode::Peek {
-                lacks_key = true;
-                warnings::missing_key(&rule.tallies.missing_key, met.rule);
-            }
-            asks.add(rule, met, request.is_some(), verdict);
-        });
+        if !self.begin(input, &mut asks, verdict)? {
+            self.finish(input, &asks, verdict).await?;
+        }
+        Ok(())
+    }
+
+    /// [`enforce`](Self::enforce) outside a future, for a policy that `is_immediate`.
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub(crate) fn enforce_now<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        mode: Mode,
+        verdict: &mut Verdict<'e>,
+    ) -> Result<(), Error> {
+        let mut asks = Asks::new(mode);
+        if !self.begin(input, &mut asks, verdict)? {
+            crate::clock::block_on(self.finish(input, &asks, verdict))?;
+        }
+        Ok(())
+    }
+
+    /// Lists the input's matches. Returns whether the verdict is already complete.
+    #[inline(always)]
+    fn begin<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        asks: &mut Asks<'e>,
+        verdict: &mut Verdict<'e>,
+    ) -> Result<bool, Error> {
+        let (mode, request, mut lacks_key) = (asks.mode, input.as_request(), false);
+        let matched = input.each_match(
+            self,
+            mode,
+            #[inline(always)]
+            |rule, met| {
+                if met.lacks_key && mode != Mode::Peek {
+                    lacks_key = true;
+                    warnings::missing_key(&rule.tallies.missing_key, met.rule);
+                }
+                asks.add(rule, met, request.is_some(), verdict);
+            },
+        );
         match matched {
             Ok(()) => {}
             Err(Unfit::Refused(refusal)) => verdict.refusal = Some((refusal, None)),
@@ -154,18 +189,30 @@ impl ActivePolicy {
             if lacks_key || self.policy.enforced_needs.address {
                 warnings.watch_peer(&self.policy, request);
             }
-            verdict
-                .refusal()
-                .inspect(|refusal| warnings.refused(*refusal));
+            if let Some(refusal) = verdict.refusal() {
+                warnings.refused(refusal);
+            }
         }
-        if verdict.refusal.is_none() && !asks.decide_at_once(verdict) {
-            let decided = asks.decide(self, verdict).await;
-            decided.inspect_err(|error| _ = request.inspect(|_| warnings.undecidable(error)))?;
-        }
-        if mode != Mode::Peek {
+        let is_complete = verdict.refusal.is_some() || asks.decide_at_once(verdict);
+        if is_complete && mode != Mode::Peek {
             self.count(input, mode, verdict);
         }
-        Ok(())
+        Ok(is_complete)
+    }
+
+    async fn finish<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        asks: &Asks<'e>,
+        verdict: &mut Verdict<'e>,
+    ) -> Result<(), Error> {
+        let decided = asks.decide(self, verdict).await;
+        match &decided {
+            Ok(()) if asks.mode != Mode::Peek => self.count(input, asks.mode, verdict),
+            Err(error) if input.as_request().is_some() => self.lasting.warnings.undecidable(error),
+            _ => {}
+        }
+        decided
     }
 
     /// Counts each rule's outcome, and shows rejected keys to whoever watches.

@@ -19,7 +19,7 @@ use crate::{Decision, Error};
 
 /// What the matches of one verdict ask of the store.
 pub(super) struct Asks<'e> {
-    mode: Mode,
+    pub mode: Mode,
     /// In the order of the verdict's decisions.
     requests: SmallVec<[Want<'e>; 2]>,
     may_wait: bool,

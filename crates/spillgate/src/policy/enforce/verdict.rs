@@ -26,7 +26,7 @@ pub struct Verdict<'e> {
     pub(super) decisions: DecisionList,
     /// With the rule that refused, if it was one rule.
     pub(super) refusal: Option<(Refusal, Option<&'e Rule>)>,
-    pub(super) pending: Option<Box<Pending>>,
+    pub(crate) pending: Option<Box<Pending>>,
     pub(super) is_allowed: bool,
     /// Every rejection is reported as a shadow rule's would be.
     pub(super) only_reports: bool,
@@ -139,7 +139,10 @@ impl<'e> Verdict<'e> {
             .first()
             .filter(|_| self.met.len() == 1)
             .and_then(|met| met.tier);
-        self.with_standings(|standings| active::report(self.style, standings, tier))
+        self.with_standings(
+            #[inline(always)]
+            |standings| active::report(self.style, standings, tier),
+        )
     }
 
     /// The answer to send in place of the service's. `None` if the request may go ahead.
