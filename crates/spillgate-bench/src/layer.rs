@@ -87,7 +87,6 @@ fn row(label: &str, case: Case) -> Result<()> {
     let [bucket, counter] = [Algorithm::TokenBucket, Algorithm::SlidingCounter]
         .map(|algorithm| RateLimitLayer::new(Limit::new(algorithm, rate)));
 
-    // A lone limit takes a shortcut that a policy with anything to match does not.
     let rule = format!("[[rule]]\nname = 'api'\nmatch.path_prefix = '/api'\nlimit = '{rate}'");
     let policy = RateLimitLayer::new(rule.parse::<Policy>()?);
 

@@ -87,6 +87,10 @@ impl ActiveRule {
             index,
             tiers: tiers
                 .map(|(position, it)| ActiveTier::new(rule, &origin, position, it))
+                .map(|tier| ActiveTier {
+                    policy_header: headers::lasting(tier.policy_header),
+                    ..tier
+                })
                 .collect(),
             needs_answer: rule.needs_answer(),
             needs_ticket: rule.needs_ticket(),
@@ -220,7 +224,11 @@ pub(crate) fn report(
             [] => None,
             [(limit, decision)] => {
                 let state = headers::value(StateItem::new(&limit.label, decision).as_ref());
-                Some((state, limit.policy_item.clone()))
+                Some((
+                    state,
+                    tier.map_or(&limit.policy_item, |it| &it.policy_header)
+                        .clone(),
+                ))
             }
             _ => Some(standard_headers(standings, tier)),
         },

@@ -1,6 +1,5 @@
 //! Log lines about a set-up that is probably wrong. A flood of requests cannot flood the log.
 
-use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
@@ -11,8 +10,8 @@ use super::rules::Policy;
 use super::rules::refusal::Refusal;
 use super::rules::rule::Rule;
 use crate::throttle::Throttle;
-use crate::web::HttpRequest;
 use crate::web::client::{looks_proxied, names_client};
+use crate::web::{Address, HttpRequest};
 
 /// Counts something, and says when it is worth a line in the log.
 #[derive(Debug, Default)]
@@ -61,12 +60,12 @@ pub(crate) struct Warnings {
 
 impl Warnings {
     /// Notices a proxy whose clients are all taken for one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn watch_peer(&self, policy: &Policy, request: &HttpRequest<'_>) {
-        let Some(peer) = request.peer.map(|peer| peer.to_canonical()) else {
+        let Some(peer) = request.peer else {
             return;
         };
-        if request.is_described || policy.trusts(peer) {
+        if request.is_described || policy.settings.trusted_proxies.contains(peer) {
             if !names_client(request) && (request.is_described || looks_proxied(request, peer)) {
                 self.unnamed_client(peer);
             }
@@ -75,7 +74,7 @@ impl Warnings {
         }
     }
 
-    fn untrusted_proxy(&self, peer: IpAddr) {
+    fn untrusted_proxy(&self, peer: Address) {
         if self.untrusted_proxy.add(KEEPS_HAPPENING).is_some() {
             tracing::warn!(
                 "forwarding headers keep arriving from {peer}, which is not a trusted proxy, so all its clients share one quota. If it is your proxy, pass --trusted-proxies {peer}, or put trusted_proxies = [\"{peer}\"] in the policy"
@@ -83,7 +82,7 @@ impl Warnings {
         }
     }
 
-    fn unnamed_client(&self, peer: IpAddr) {
+    fn unnamed_client(&self, peer: Address) {
         if self.unnamed_client.add(KEEPS_HAPPENING).is_some() {
             tracing::warn!(
                 "the proxy at {peer} sends no X-Forwarded-For, so all its clients share one quota. Have it set that header"

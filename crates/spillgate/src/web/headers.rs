@@ -1,8 +1,9 @@
 //! `RateLimit`, `RateLimit-Policy`, `Retry-After` and `X-RateLimit-*`.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
-
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
@@ -79,7 +80,7 @@ impl RateLimitHeaders {
     ///
     /// The standard headers are lists, so what another limiter has put there stays beside ours.
     /// `X-RateLimit-*` can tell of only one limit: the one that has less left, or else ours.
-    #[inline]
+    #[inline(always)]
     pub fn apply(self, headers: &mut HeaderMap) {
         if let Some((state, policy)) = self.standard {
             headers.append(RATE_LIMIT_POLICY, policy);
@@ -163,7 +164,7 @@ pub(crate) fn join(items: impl Iterator<Item = impl AsRef<[u8]>>) -> HeaderValue
     value(&list)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn value(text: &[u8]) -> HeaderValue {
     HeaderValue::from_bytes(text).expect("rule names are printable ASCII")
 }
@@ -212,12 +213,50 @@ impl AsRef<[u8]> for StateItem {
 /// Up to 13 decimal digits, the first in the lowest byte, and how many there are.
 #[inline(always)]
 fn digits(number: u64) -> (u128, usize) {
-    let (mut rest, mut digits, mut count) = (number.min(Limit::MAX_COUNT), 0, 0);
-    loop {
-        digits = digits << 8 | u128::from(b'0' + (rest % 10) as u8);
-        (rest, count) = (rest / 10, count + 1);
-        if rest == 0 {
-            return (digits, count);
+    /// Splits the number in halves, quarters and digits, all of a kind with one multiplication.
+    #[inline(always)]
+    fn eight(number: u64) -> u64 {
+        let fours = (number / 10_000) | (number % 10_000) << 32;
+        let hundreds = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
+        let twos = hundreds | (fours - hundreds * 100) << 16;
+        let tens = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
+        tens | (twos - tens * 10) << 8
+    }
+    let number = number.min(Limit::MAX_COUNT);
+    let (high, low) = (number / 100_000_000, number % 100_000_000);
+    let high = if high == 0 { 0 } else { eight(high) };
+    let sixteen = u128::from(high) | u128::from(eight(low)) << 64;
+    let zeros = (sixteen.trailing_zeros() / 8).min(15);
+    let text = sixteen | u128::from_le_bytes([b'0'; 16]);
+    (text >> (8 * zeros), 16 - zeros as usize)
+}
+
+/// The same value, kept for good. A copy of any other takes an atomic count, which all the threads
+/// that serve requests would fight over. Reloads cannot make this more than about a mebibyte.
+pub(crate) fn lasting(value: HeaderValue) -> HeaderValue {
+    static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    let text = value.to_str().expect("rule names are printable ASCII");
+    if !kept.contains(text) && kept.len() < 4096 && text.len() <= 256 {
+        kept.insert(text.to_owned().leak());
+    }
+    let known = kept.get(text).map(|it| HeaderValue::from_static(it));
+    known.unwrap_or(value)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn digits_spell_numbers_of_every_length() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let around_powers = (0..12).flat_map(|it| [10u64.pow(it) - 1, 10u64.pow(it)]);
+        let others = (0..20_000).map(|it| random.u64(..=10u64.pow(it % 13)));
+        for number in (0..10_000).chain(around_powers).chain(others) {
+            let (digits, count) = super::digits(number);
+            assert_eq!(
+                digits.to_le_bytes()[..count],
+                *number.to_string().as_bytes()
+            );
         }
     }
 }

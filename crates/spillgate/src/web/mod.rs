@@ -1,5 +1,6 @@
 //! What HTTP says of a client, and what a client is told. It knows nothing of policies.
 
+mod address;
 pub(crate) mod client;
 pub(crate) mod grpc;
 pub(crate) mod grpc_web;
@@ -10,6 +11,7 @@ pub(crate) mod request;
 pub(crate) mod retry_after;
 pub(crate) mod translated;
 
+pub(crate) use self::address::Address;
 pub use self::headers::{HeaderStyle, RateLimitHeaders};
 pub use self::network::Network;
 pub use self::rejection::{Rejection, problem};

@@ -1,11 +1,12 @@
 //! Address ranges.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use foldhash::HashMap;
 
+use super::Address;
 use super::translated::{Translated, ipv4_behind, translated};
 use crate::{Error, Key, KeySink};
 
@@ -14,53 +15,51 @@ use crate::{Error, Key, KeySink};
 /// An IPv4 address mapped into IPv6 (`::ffff:192.0.2.1`) is that IPv4 address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Network {
-    first: IpAddr,
+    first: Address,
     prefix: u8,
 }
 
 impl Network {
     /// Whether `address` lies in this range.
     pub fn contains(&self, address: IpAddr) -> bool {
-        Self::around(address.to_canonical(), self.prefix).first == self.first
+        Self::around(address.into(), self.prefix).first == self.first
     }
 
     /// The addresses that count as one client: an IPv4 address, or an IPv6 prefix. An address of
     /// NAT64, 6to4 or Teredo counts as the IPv4 client behind it.
     #[inline]
     pub fn of_client(address: IpAddr, ipv6_prefix: u8) -> Self {
-        match address.to_canonical() {
-            first @ IpAddr::V4(_) => Self { first, prefix: 32 },
-            IpAddr::V6(address) => match translated(address) {
-                None => Self::around(address.into(), ipv6_prefix),
-                Some(Translated::Public(ipv4)) => Self::around(ipv4.into(), 32),
-                Some(Translated::Other(first, prefix)) => Self::around(first.into(), prefix),
-            },
-        }
+        Self::of_client_at(address.into(), ipv6_prefix)
+    }
+
+    #[inline(always)]
+    pub(crate) fn of_client_at(address: Address, ipv6_prefix: u8) -> Self {
+        let (first, prefix) = match address.ipv4().is_none().then(|| translated(address)) {
+            None => (address, 32),
+            Some(None) => (address, ipv6_prefix),
+            Some(Some(Translated::Public(ipv4))) => (ipv4, 32),
+            Some(Some(Translated::Other(first, prefix))) => (first, prefix),
+        };
+        Self::around(first, prefix)
     }
 
     /// The client that a key written as this network means, if it means one.
     pub(crate) fn as_client(&self, ipv6_prefix: u8) -> Option<Self> {
-        let client = Self::of_client(self.first, ipv6_prefix);
-        let is_within_6to4_site =
-            matches!(self.first, IpAddr::V6(it) if it.segments()[0] == 0x2002) && self.prefix >= 48;
+        let client = Self::of_client_at(self.first, ipv6_prefix);
+        let is_within_6to4_site = self.first.0 >> 112 == 0x2002 && self.prefix >= 48;
         (client == *self || is_within_6to4_site).then_some(client)
     }
 
-    fn around(address: IpAddr, prefix: u8) -> Self {
-        let prefix = prefix.min(width(address));
-        let host_bits = u32::from(width(address) - prefix);
-        let first = match address {
-            IpAddr::V4(v4) => {
-                Ipv4Addr::from_bits(v4.to_bits() & u32::MAX.unbounded_shl(host_bits)).into()
-            }
-            IpAddr::V6(v6) => {
-                Ipv6Addr::from_bits(v6.to_bits() & u128::MAX.unbounded_shl(host_bits)).into()
-            }
-        };
+    #[inline(always)]
+    fn around(address: Address, prefix: u8) -> Self {
+        let prefix = prefix.min(address.width());
+        let mask = u128::MAX.unbounded_shl((address.width() - prefix).into());
+        let first = Address(address.0 & mask);
         Self { first, prefix }
     }
 
-    pub(crate) fn first(&self) -> IpAddr {
+    #[inline(always)]
+    pub(crate) fn first(&self) -> Address {
         self.first
     }
 
@@ -69,12 +68,8 @@ impl Network {
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.contains(other.first) || other.contains(self.first)
+        self.contains(other.first.ip()) || other.contains(self.first.ip())
     }
-}
-
-fn width(address: IpAddr) -> u8 {
-    if address.is_ipv4() { 32 } else { 128 }
 }
 
 /// The key is the network's first address, which is what a rule counts a client under. So a limiter
@@ -82,13 +77,13 @@ fn width(address: IpAddr) -> u8 {
 impl Key for Network {
     #[inline]
     fn write_to(&self, sink: &mut impl KeySink) {
-        self.first.write_to(sink);
+        sink.address(self.first.0);
     }
 }
 
 impl From<IpAddr> for Network {
     fn from(address: IpAddr) -> Self {
-        Self::around(address.to_canonical(), 128)
+        Self::around(address.into(), 128)
     }
 }
 
@@ -110,24 +105,27 @@ impl FromStr for Network {
             return Ok(address.into());
         };
         let prefix: u32 = prefix.trim().parse().map_err(|_| not_a_network())?;
-        let most = width(address);
+        let most = if address.is_ipv4() { 32 } else { 128 };
         let Some(prefix) = u8::try_from(prefix).ok().filter(|&prefix| prefix <= most) else {
             return Err(Error::invalid(format!(
                 "the prefix of {text:?} is longer than the address, which has {most} bits"
             )));
         };
-        Ok(match (address, address.to_canonical()) {
-            (IpAddr::V6(_), mapped @ IpAddr::V4(_)) if prefix >= 96 => {
-                Self::around(mapped, prefix - 96)
+        let is_mapped = address != address.to_canonical();
+        Ok(match prefix.checked_sub(96) {
+            Some(prefix) if is_mapped => Self::around(address.into(), prefix),
+            // Wider than IPv4's part of IPv6, so it is a network of IPv6.
+            None if is_mapped => {
+                Self::around(Address(Address::from(address).0 >> 33 << 33), prefix)
             }
-            _ => Self::around(address, prefix),
+            _ => Self::around(address.into(), prefix),
         })
     }
 }
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.prefix == width(self.first) {
+        if self.prefix == self.first.width() {
             write!(f, "{}", self.first)
         } else {
             write!(f, "{}/{}", self.first, self.prefix)
@@ -138,14 +136,14 @@ impl fmt::Display for Network {
 /// Values filed by network. A search costs one probe per prefix length in use.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct NetworkMap<T> {
-    /// Each prefix length in use, and whether it is IPv4's.
-    lengths: Vec<(bool, u8)>,
+    /// Each prefix length in use, after the width of its family.
+    lengths: Vec<(u8, u8)>,
     values: HashMap<Network, T>,
 }
 
 impl<T: Default> NetworkMap<T> {
     pub(crate) fn entry(&mut self, network: Network) -> &mut T {
-        let length = (network.first.is_ipv4(), network.prefix);
+        let length = (network.first.width(), network.prefix);
         if !self.lengths.contains(&length) {
             self.lengths.push(length);
         }
@@ -156,12 +154,12 @@ impl<T: Default> NetworkMap<T> {
         self.values.get(network)
     }
 
-    /// The values of the networks that hold `address`, which must be in canonical form.
+    /// The values of the networks that contain `address`.
     #[inline]
-    pub(crate) fn covering(&self, address: IpAddr) -> impl Iterator<Item = &T> {
+    pub(crate) fn covering(&self, address: Address) -> impl Iterator<Item = &T> {
         self.lengths
             .iter()
-            .filter(move |(is_ipv4, _)| *is_ipv4 == address.is_ipv4())
+            .filter(move |(width, _)| *width == address.width())
             .filter_map(move |&(_, prefix)| self.values.get(&Network::around(address, prefix)))
     }
 }
@@ -174,20 +172,24 @@ pub(crate) struct NetworkSet {
 }
 
 impl NetworkSet {
-    #[inline]
-    pub(crate) fn contains(&self, address: IpAddr) -> bool {
-        !self.list.is_empty() && self.map.covering(address.to_canonical()).next().is_some()
+    #[inline(always)]
+    pub(crate) fn contains(&self, address: Address) -> bool {
+        !self.list.is_empty() && self.map.covering(address).next().is_some()
     }
 
     /// As [`contains`](Self::contains), but an IPv4 client is found however it arrives. That is for
     /// limiting it: trust and exemption go only to addresses as they are listed.
     #[inline]
-    pub(crate) fn matches_client(&self, client: IpAddr) -> bool {
+    pub(crate) fn matches_client(&self, client: Address) -> bool {
         let Some(ipv4) = ipv4_behind(client) else {
             return self.contains(client);
         };
         // `::/0` is for IPv6 clients. Beside a rule for `0.0.0.0/0`, it must not take these too.
-        let lengths = self.map.lengths.iter().filter(|it| !it.0 && it.1 >= 16);
+        let lengths = self
+            .map
+            .lengths
+            .iter()
+            .filter(|it| it.0 == 128 && it.1 >= 16);
         let mut around = lengths.map(|&(_, prefix)| Network::around(client, prefix));
         self.contains(ipv4) || around.any(|network| self.map.values.contains_key(&network))
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use http::header::{HOST, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Uri};
 
+use super::Address;
 use crate::Error;
 
 static FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
@@ -20,7 +21,7 @@ pub struct HttpRequest<'a> {
     /// The host named by the target or by a proxy, as opposed to the `Host` header.
     pub(crate) authority: &'a [u8],
     pub(crate) headers: Option<&'a HeaderMap>,
-    pub(crate) peer: Option<IpAddr>,
+    pub(crate) peer: Option<Address>,
     /// Whether the peer is a proxy that describes someone else's request.
     pub(crate) is_described: bool,
     pub(crate) custom_key: CustomKey<'a>,
@@ -50,7 +51,7 @@ impl<'a> HttpRequest<'a> {
     }
 
     /// A view of `request`, which came over a connection from `peer`.
-    #[inline]
+    #[inline(always)]
     pub fn from_http<B>(request: &'a http::Request<B>, peer: Option<IpAddr>) -> Self {
         Self::of_head(request.method(), request.uri(), request.headers(), peer)
     }
@@ -99,7 +100,7 @@ impl<'a> HttpRequest<'a> {
     /// Sets the address at the other end of the connection.
     #[must_use]
     pub fn peer(mut self, peer: IpAddr) -> Self {
-        self.peer = Some(peer);
+        self.peer = Some(peer.into());
         self
     }
 
@@ -136,7 +137,7 @@ impl<'a> HttpRequest<'a> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn of_head(
         method: &'a Method,
         uri: &'a Uri,
@@ -146,7 +147,7 @@ impl<'a> HttpRequest<'a> {
         let authority = uri.authority().map_or("", |authority| authority.as_str());
         Self {
             headers: Some(headers),
-            peer,
+            peer: peer.map(Address::from),
             ..Self::of(
                 method.as_str().as_bytes(),
                 authority.as_bytes(),

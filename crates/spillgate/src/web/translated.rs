@@ -3,24 +3,23 @@
 //!
 //! ISATAP is left out: its mark is in the half of an address that any host may choose.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
-use super::client::is_private;
+use super::Address;
 
 /// The IPv4 client behind an IPv6 address.
 pub(super) enum Translated {
     /// Replies go to this address, so the client is whoever has it.
-    Public(Ipv4Addr),
+    Public(Address),
     /// Its address is unknown, or not the one of that number on our own network. This network,
     /// given as its first address and prefix, is the client.
-    Other(Ipv6Addr, u8),
+    Other(Address, u8),
 }
 
-/// `None` for an ordinary IPv6 address.
-#[inline]
-pub(super) fn translated(address: Ipv6Addr) -> Option<Translated> {
-    let bits = address.to_bits();
-    let (ipv4, own, prefix) = match address.segments() {
+/// `None` for an IPv4 address, or an ordinary one of IPv6.
+pub(super) fn translated(address: Address) -> Option<Translated> {
+    let bits = address.0;
+    let (ipv4, own, prefix) = match Ipv6Addr::from_bits(bits).segments() {
         // `::1` and its neighbours.
         [0, 0, 0, 0, 0, 0, 0..0x100, _] => return None,
         // NAT64 (RFC 6052), IPv4-compatible (RFC 4291) and IPv4-translated (RFC 2765).
@@ -36,21 +35,18 @@ pub(super) fn translated(address: Ipv6Addr) -> Option<Translated> {
         _ => return None,
     };
     let ipv4 = Ipv4Addr::from_bits(ipv4);
-    let is_public = matches!(ipv4.octets()[0], 1..224) && !is_private(ipv4.into());
+    let is_public = matches!(ipv4.octets()[0], 1..224) && !Address::from(ipv4).is_private();
     Some(match is_public {
-        true => Translated::Public(ipv4),
-        false => Translated::Other(Ipv6Addr::from_bits(own), prefix),
+        true => Translated::Public(ipv4.into()),
+        false => Translated::Other(Address(own), prefix),
     })
 }
 
 /// The public IPv4 address that `client` stands for, if it is written as IPv6.
 #[inline]
-pub(crate) fn ipv4_behind(client: IpAddr) -> Option<IpAddr> {
-    let IpAddr::V6(client) = client else {
-        return None;
-    };
+pub(crate) fn ipv4_behind(client: Address) -> Option<Address> {
     match translated(client)? {
-        Translated::Public(ipv4) => Some(ipv4.into()),
+        Translated::Public(ipv4) => Some(ipv4),
         Translated::Other(..) => None,
     }
 }

@@ -16,6 +16,7 @@ pub use self::body::ResponseBody;
 pub use self::service::{RateLimit, ResponseFuture};
 use crate::Store;
 use crate::policy::{Gate, Policy};
+use crate::web::Address;
 use crate::web::Rejection;
 
 /// Applies a limit, or a whole [`Policy`], to an axum, hyper or tonic service.
@@ -48,7 +49,7 @@ use crate::web::Rejection;
 pub struct RateLimitLayer {
     // Frameworks clone a service for each request, so that must cost one count and no more.
     shared: Arc<Shared>,
-    peer: Option<IpAddr>,
+    peer: Option<Address>,
 }
 
 type ReadText = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
@@ -109,7 +110,7 @@ impl RateLimitLayer {
     pub fn for_peer(&self, peer: IpAddr) -> Self {
         Self {
             shared: Arc::clone(&self.shared),
-            peer: Some(peer),
+            peer: Some(peer.into()),
         }
     }
 
@@ -118,8 +119,8 @@ impl RateLimitLayer {
         &self.shared.gate
     }
 
-    #[inline]
-    fn peer_of(&self, extensions: &Extensions) -> Option<IpAddr> {
+    #[inline(always)]
+    fn peer_of(&self, extensions: &Extensions) -> Option<Address> {
         self.peer.or_else(|| {
             let from_axum = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>();
             let address = from_axum.map(|info| info.0);
@@ -129,7 +130,7 @@ impl RateLimitLayer {
                 from_tonic?.remote_addr()
             });
             let address = address.or_else(|| extensions.get::<SocketAddr>().copied());
-            address.map(|address| address.ip())
+            address.map(|address| address.ip().into())
         })
     }
 }

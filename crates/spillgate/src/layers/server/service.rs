@@ -1,6 +1,5 @@
 //! The service that the layer makes, and its future.
 
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -17,7 +16,7 @@ use super::{RateLimitLayer, ResponseBody, Shared};
 use crate::Error;
 use crate::policy::{ActivePolicy, Mode, Pending, Policy, Verdict};
 use crate::web::request::CustomKey;
-use crate::web::{HttpRequest, RateLimitHeaders, Rejection};
+use crate::web::{Address, HttpRequest, RateLimitHeaders, Rejection};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -88,7 +87,7 @@ where
 
 /// What the program knows of a request beyond its head.
 struct Caller {
-    peer: Option<IpAddr>,
+    peer: Option<Address>,
     /// The outer `None` means that there is no custom key function.
     key: Option<Option<String>>,
     plan: Option<String>,
@@ -97,7 +96,8 @@ struct Caller {
 impl Caller {
     #[inline(always)]
     fn view<'a, B>(&'a self, request: &'a Request<B>, policy: &Policy) -> HttpRequest<'a> {
-        let mut view = HttpRequest::from_http(request, self.peer);
+        let mut view = HttpRequest::from_http(request, None);
+        view.peer = self.peer;
         // A nested router strips its prefix, but rules are written for the path that clients send.
         if policy.matches_paths
             && let Some(OriginalUri(uri)) = request.extensions().get()

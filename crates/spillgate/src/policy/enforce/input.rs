@@ -48,9 +48,12 @@ impl<'e> Input<'e> for HttpRequest<'_> {
         _: Mode,
         mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
     ) -> Result<(), Unfit> {
-        let matched = Match::each(&policy.policy, self, #[inline(always)] |met| {
-            visit(&policy.rules[met.index], met)
-        });
+        let matched = Match::each(
+            &policy.policy,
+            self,
+            #[inline(always)]
+            |met| visit(&policy.rules[met.index], met),
+        );
         matched.map_err(Unfit::Refused)
     }
 

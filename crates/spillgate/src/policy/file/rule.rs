@@ -309,7 +309,7 @@ fn listed_key(node: &Node, key: &str, rule: &Rule) -> Parsed<Vec<String>> {
         }));
     }
     let is_range = |(source, part): (&KeySource, &&str)| {
-        let is_ipv4_range = |n: Network| n.first().is_ipv4() && n != n.first().into();
+        let is_ipv4_range = |n: Network| n.first().ipv4().is_some() && n.prefix() < 32;
         source.is_address() && part.parse().is_ok_and(is_ipv4_range)
     };
     if rule.key.iter().zip(&parts).any(is_range) {

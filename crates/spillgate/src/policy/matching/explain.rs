@@ -10,7 +10,10 @@ use crate::web::HttpRequest;
 ///
 /// The text holds the request's keys, so it is for whoever asked and not for a log.
 pub fn explain(policy: &Policy, request: &HttpRequest<'_>) -> String {
-    let mut lines = vec![match (policy.client_address(request), request.peer) {
+    let mut lines = vec![match (
+        policy.client_address(request),
+        request.peer.map(|it| it.ip()),
+    ) {
         (Some(client), Some(peer)) if client != peer.to_canonical() => {
             format!("client: {client}, as forwarded by {peer}")
         }

@@ -57,7 +57,7 @@ impl<'a> Match<'a> {
     ///
     /// # Errors
     /// If the request lacks a part that the rules need.
-    #[inline]
+    #[inline(always)]
     pub fn each(
         policy: &Policy,
         request: &HttpRequest<'_>,

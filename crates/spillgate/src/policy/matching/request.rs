@@ -1,7 +1,5 @@
 //! The rules that an HTTP request meets.
 
-use std::net::IpAddr;
-
 use http::HeaderName;
 
 use super::Match;
@@ -13,15 +11,15 @@ use crate::policy::rules::path::{Pattern, Readings, segments};
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::{Rule, Tier};
 use crate::web::request::CustomKey;
-use crate::web::{HttpRequest, Network};
+use crate::web::{Address, HttpRequest, Network};
 
-#[inline]
+#[inline(always)]
 pub(super) fn each_match(
     policy: &Policy,
     request: &HttpRequest<'_>,
     mut visit: impl FnMut(&Match<'_>),
 ) -> Result<(), Refusal> {
-    let client = policy.client_address(request);
+    let client = policy.client_at(request);
     if request.is_described || client.is_none() {
         check_complete(policy, request, client)?;
     }
@@ -58,7 +56,7 @@ pub(super) fn each_match(
 fn check_complete(
     policy: &Policy,
     request: &HttpRequest<'_>,
-    client: Option<IpAddr>,
+    client: Option<Address>,
 ) -> Result<(), Refusal> {
     if client.is_none() && policy.enforces_by_network {
         return Err(Refusal::NoAddress);
@@ -82,17 +80,22 @@ fn check_complete(
 struct Reader<'r, 'a> {
     policy: &'r Policy,
     request: &'r HttpRequest<'a>,
-    client: Option<IpAddr>,
+    client: Option<Address>,
     readings: &'a Readings<'a>,
     candidate: Candidate,
 }
 
 impl<'a> Reader<'_, 'a> {
-    #[inline]
+    #[inline(always)]
     fn fill(&self, met: &mut Match<'a>) -> Result<(), Refusal> {
         let rule = met.rule;
         let found = rule.key.iter().try_for_each(|source| {
-            met.key.parts.push(self.part(rule, source)?);
+            match (source, self.request.custom_key) {
+                (KeySource::Ip, _) | (KeySource::Default, CustomKey::NotUsed) => {
+                    met.key.parts.push(Part::Client(self.client()?));
+                }
+                _ => met.key.parts.push(self.text(rule, source)?),
+            }
             Ok(())
         });
         if self
@@ -127,17 +130,17 @@ impl<'a> Reader<'_, 'a> {
         Ok(())
     }
 
-    #[inline]
-    fn part(&self, rule: &Rule, source: &KeySource) -> Result<Part<'a>, Refusal> {
+    /// A part of the key that is not the address.
+    fn text(&self, rule: &Rule, source: &KeySource) -> Result<Part<'a>, Refusal> {
         match (source, self.request.custom_key) {
             (KeySource::Default, CustomKey::Found(key)) => Ok(key.as_bytes().into()),
-            (KeySource::Default, CustomKey::Missing) => Err(Refusal::MissingKey),
-            (KeySource::Default | KeySource::Ip, _) => self.client().map(Part::Client),
             (KeySource::Header(name), _) => key::from_header(self.request, name),
             (KeySource::Cookie(name), _) => key::from_cookie(self.request, name),
             (KeySource::Query(name), _) => key::from_query(self.request, name),
             (KeySource::Path(name), _) => self.path_parameter(rule, name),
-            (KeySource::Descriptor(_), _) => Err(Refusal::MissingKey),
+            (KeySource::Default | KeySource::Ip | KeySource::Descriptor(_), _) => {
+                Err(Refusal::MissingKey)
+            }
         }
     }
 
@@ -158,10 +161,10 @@ impl<'a> Reader<'_, 'a> {
         value.map(Part::from).ok_or(Refusal::MissingKey)
     }
 
-    #[inline]
+    #[inline(always)]
     fn client(&self) -> Result<Network, Refusal> {
         let address = self.client.ok_or(Refusal::NoAddress)?;
-        Ok(Network::of_client(address, self.policy.ipv6_prefix()))
+        Ok(Network::of_client_at(address, self.policy.ipv6_prefix()))
     }
 
     /// A plan that the rule does not list gets the rule's own limits.

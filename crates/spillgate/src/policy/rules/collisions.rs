@@ -101,12 +101,12 @@ impl<'a> Aspect<'a> {
                 }
             },
             Self::Network => Vec::from_iter(of.networks.list().iter().map(|network| {
-                let bits = match network.first() {
+                let bits = match network.first().ip() {
                     IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
                     IpAddr::V6(v6) => v6.to_bits(),
                 };
                 let bits = (0..network.prefix()).map(|at| bits << at >> 127 == 1);
-                let family = std::iter::once(network.first().is_ipv4());
+                let family = std::iter::once(network.first().ipv4().is_some());
                 family.chain(bits).map(Step::Bit).collect()
             })),
             // A rule for GET also meets HEAD.

@@ -10,8 +10,8 @@ use super::descriptors::DescriptorConditions;
 use super::path::Pattern;
 use super::words::list;
 use crate::Error;
-use crate::web::HttpRequest;
 use crate::web::network::NetworkSet;
+use crate::web::{Address, HttpRequest};
 
 /// A rule's `match`. Every kind that is given must hold, and within a kind any one value will do.
 #[derive(Clone, Debug, Default)]
@@ -57,7 +57,7 @@ impl Conditions {
 
     /// Tests everything but the host and the path, which the index settles.
     #[inline]
-    pub(crate) fn admit_rest(&self, request: &HttpRequest<'_>, client: Option<IpAddr>) -> bool {
+    pub(crate) fn admit_rest(&self, request: &HttpRequest<'_>, client: Option<Address>) -> bool {
         let is_method = |method: &String| method_covers(method, request.method);
         any_or_none(&self.methods, is_method)
             && (self.headers.iter()).all(|(name, test)| test.admits(request.header(name)))

@@ -3,17 +3,15 @@
 //! Rules are filed by host, then by path, then by one header value or by network. Host and path are
 //! settled here; the caller tests each candidate's other conditions.
 
-use std::net::IpAddr;
-
 use foldhash::HashMap;
 use http::HeaderName;
 use smallvec::SmallVec;
 
 use super::conditions::{Conditions, Host, ValueTest};
 use super::path::{Readings, Segment, segments};
-use crate::web::HttpRequest;
 use crate::web::network::NetworkMap;
 use crate::web::translated::ipv4_behind;
+use crate::web::{Address, HttpRequest};
 
 /// A rule whose host and path match, and through which reading of the path and which pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +39,8 @@ struct PathNode {
     prefix: Bucket,
     literals: HashMap<Vec<u8>, PathNode>,
     parameter: Option<Box<PathNode>>,
+    /// Some rule depends on the rest of the path.
+    leads_on: bool,
 }
 
 #[derive(Clone, Default)]
@@ -78,12 +78,12 @@ impl Index {
     }
 
     /// Fills `found`, in the order of the rules, with each rule at most once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn search(
         &self,
         request: &HttpRequest<'_>,
         readings: &Readings<'_>,
-        client: Option<IpAddr>,
+        client: Option<Address>,
         found: &mut Candidates,
     ) {
         let mut search = Search {
@@ -139,11 +139,13 @@ impl PathNode {
         for (position, pattern) in (0..).zip(&conditions.paths) {
             let mut node = &mut *self;
             for segment in &pattern.segments {
+                node.leads_on = true;
                 node = match segment {
                     Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
                     Segment::Parameter(_) => node.parameter.get_or_insert_default(),
                 };
             }
+            node.leads_on |= !pattern.is_prefix;
             let bucket = if pattern.is_prefix {
                 &mut node.prefix
             } else {
@@ -207,41 +209,45 @@ impl Bucket {
 
 struct Search<'a> {
     request: &'a HttpRequest<'a>,
-    client: Option<IpAddr>,
+    client: Option<Address>,
     reading: u32,
     found: &'a mut Candidates,
 }
 
 impl Search<'_> {
-    #[inline]
+    #[inline(always)]
     fn paths(&mut self, root: &PathNode, readings: &Readings<'_>) {
-        for (reading, path) in (0..).zip(readings.iter()) {
+        self.reading = 0;
+        self.collect(&root.prefix);
+        for (reading, path) in (0..).zip(readings.iter()).filter(|_| root.leads_on) {
             self.reading = reading;
             self.descend(root, segments(path));
         }
     }
 
+    /// Collects the rules for the rest of the path, but not those for all that is below `node`.
     fn descend<'p>(
         &mut self,
         mut node: &PathNode,
         mut rest: impl Iterator<Item = &'p [u8]> + Clone,
     ) {
-        loop {
-            self.collect(&node.prefix);
+        while node.leads_on {
             let Some(segment) = rest.next() else {
                 return self.collect(&node.exact);
             };
             if let Some(parameter) = &node.parameter {
+                self.collect(&parameter.prefix);
                 self.descend(parameter, rest.clone());
             }
             match node.literals.get(segment) {
                 Some(child) => node = child,
                 None => return,
             }
+            self.collect(&node.prefix);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn collect(&mut self, bucket: &Bucket) {
         self.add(&bucket.plain);
         if let Some(filed) = &bucket.filed {
@@ -263,7 +269,7 @@ impl Search<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, candidates: &[Candidate]) {
         for &candidate in candidates {
             self.found.push(Candidate {
@@ -291,7 +297,10 @@ mod tests {
             let file = String::from_iter((0..100).map(|n| rule.replace('N', &n.to_string())));
             let policy: Policy = file.parse().unwrap();
             let request = HttpRequest::new(b"GET", b"/").headers(&headers);
-            let (client, mut found) = (Some([10, 0, 0, 7].into()), Candidates::new());
+            let (client, mut found) = (
+                Some(std::net::Ipv4Addr::new(10, 0, 0, 7).into()),
+                Candidates::new(),
+            );
             (policy.index).search(&request, &Readings::of(b"/"), client, &mut found);
             assert!(
                 found.len() <= 2 && found.iter().any(|it| it.rule == 7),

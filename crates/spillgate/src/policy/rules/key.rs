@@ -214,7 +214,7 @@ impl Part<'_> {
         // Both kinds of buffer grow, so writing cannot fail.
         let _ = match self {
             Self::Text(text) => out.write_all(text),
-            Self::Client(client) => match client.first() {
+            Self::Client(client) => match client.first().ip() {
                 IpAddr::V4(v4) => v4.octets().iter().enumerate().try_for_each(|(i, &octet)| {
                     out.extend((i > 0).then_some(b'.'));
                     out.write_all(itoa::Buffer::new().format(octet).as_bytes())
@@ -296,12 +296,12 @@ impl<'a> KeyText<'a> {
 }
 
 impl Key for KeyText<'_> {
-    #[inline]
+    #[inline(always)]
     fn write_to(&self, sink: &mut impl KeySink) {
         for part in &self.parts {
             match part {
                 Part::Text(text) => text[..].write_to(sink),
-                Part::Client(client) => client.first().write_to(sink),
+                Part::Client(client) => client.write_to(sink),
             }
         }
     }

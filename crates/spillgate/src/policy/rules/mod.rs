@@ -19,6 +19,7 @@ use foldhash::HashMap;
 use self::descriptors::DomainIndex;
 use self::index::Index;
 use self::rule::{Needs, Rule};
+use crate::web::Address;
 use crate::web::client::client_address;
 use crate::web::network::NetworkSet;
 use crate::web::{HeaderStyle, HttpRequest, Network};
@@ -163,7 +164,7 @@ impl Policy {
     /// Whether `peer` is a trusted proxy.
     #[inline]
     pub fn trusts(&self, peer: IpAddr) -> bool {
-        self.settings.trusted_proxies.contains(peer)
+        self.settings.trusted_proxies.contains(peer.into())
     }
 
     /// How many leading bits of an IPv6 address make one client.
@@ -187,7 +188,7 @@ impl Policy {
     }
 
     #[inline]
-    pub(crate) fn exempts(&self, rule: &Rule, client: IpAddr) -> bool {
+    pub(crate) fn exempts(&self, rule: &Rule, client: Address) -> bool {
         self.settings.exempt_networks.contains(client) || rule.exempt_networks.contains(client)
     }
 
@@ -195,6 +196,11 @@ impl Policy {
     /// `X-Forwarded-For`.
     #[inline]
     pub fn client_address(&self, request: &HttpRequest<'_>) -> Option<IpAddr> {
+        self.client_at(request).map(Address::ip)
+    }
+
+    #[inline(always)]
+    pub(crate) fn client_at(&self, request: &HttpRequest<'_>) -> Option<Address> {
         client_address(request, &self.settings.trusted_proxies)
     }
 }

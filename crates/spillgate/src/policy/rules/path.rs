@@ -24,8 +24,15 @@ pub(crate) enum Readings<'a> {
 impl<'a> Readings<'a> {
     #[inline]
     pub(crate) fn of(path: &'a [u8]) -> Self {
-        // No early exit, so that this compiles to vector instructions.
-        let is_odd = |b: u8| matches!(b, b'%' | b'\\' | b';' | b'.' | b'A'..=b'Z');
+        const IS_ODD: [bool; 256] = {
+            let (mut table, mut byte) = ([false; 256], 0);
+            while byte < 128 {
+                table[byte as usize] = matches!(byte, b'%' | b'\\' | b';' | b'.' | b'A'..=b'Z');
+                byte += 1;
+            }
+            table
+        };
+        let is_odd = |byte: u8| IS_ODD[usize::from(byte)];
         if path
             .iter()
             .fold(path.starts_with(b"//"), |found, &b| found | is_odd(b))

@@ -166,7 +166,7 @@ async fn a_release_that_the_jar_does_not_fit_is_refused() {
     cluster.use_release("5.5.0");
     cluster.start_members(&[0]);
     let error = patient_builder().connect(&cluster.url()).await.unwrap_err();
-    let advice = "does not fit Hazelcast 5.5.0: run Hazelcast 5.7 on every member";
+    let advice = "does not fit Hazelcast 5.5.0: run Hazelcast 5.6 or 5.7 on every member";
     assert!(error.to_string().contains(advice), "{error}");
 }
 
