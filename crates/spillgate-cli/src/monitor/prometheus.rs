@@ -24,8 +24,8 @@ impl Monitor {
     }
 
     fn decisions(&self, page: &mut Page) {
-        let (enforcer, envoy) = (self.gate.current(), (self.envoy_counts)());
-        let own = enforcer.counts().map(|(rule, it)| (rule.name(), it));
+        let (active, envoy) = (self.gate.current(), (self.envoy_counts)());
+        let own = active.counts().map(|(rule, it)| (rule.name(), it));
         let envoy = envoy.iter().map(|(name, counts)| (&**name, *counts));
         let rules: Vec<(&str, Counts)> = own.chain(envoy).collect();
 

@@ -10,8 +10,8 @@ const CLIENTS_SHOWN: usize = 10;
 
 impl Monitor {
     pub(super) fn status(&self) -> Vec<u8> {
-        let enforcer = self.gate.current();
-        let own = enforcer.counts().map(|(rule, it)| policy_rule(rule, it));
+        let active = self.gate.current();
+        let own = active.counts().map(|(rule, it)| policy_rule(rule, it));
         let envoy = ((self.envoy_counts)().into_iter())
             .map(|(name, counts)| json!({ "name": name, "counts": counted(counts) }));
         let store = self.gate.store();

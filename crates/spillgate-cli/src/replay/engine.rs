@@ -1,4 +1,4 @@
-//! Runs a policy over the traffic: the server's own enforcer and store, on the log's clock.
+//! Runs a policy over the traffic: the server's own code and store, on the log's clock.
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -45,18 +45,18 @@ pub fn replay(
     if is_one_limit {
         return replay_limit(traffic, &policy.rules()[0], |_| true, progress, observe);
     }
-    // The enforcer's log lines are about live traffic.
+    // The policy's log lines are about live traffic.
     let _quiet = set_default(NoSubscriber::new());
     let most_limits = policy.rules().iter().map(|rule| rule.limits().len()).max();
     let charges_each = kinds.most_rules_met() * most_limits.unwrap_or(1);
     let mut stage = Stage::new(traffic, traffic.timeline.count * charges_each as u64);
     let gate = Gate::new(policy.clone(), stage.store.clone().into());
-    let (enforcer, mut outcomes) = (gate.current(), Vec::new());
+    let (active, mut outcomes) = (gate.current(), Vec::new());
     traffic.timeline.for_each_batch(|events| {
         progress.inc(events.len() as u64);
         events.iter().try_for_each(|event| {
             stage.set_time(event.time);
-            observe(&enforce(&enforcer, kinds, event, &mut outcomes)?)?;
+            observe(&enforce(&active, kinds, event, &mut outcomes)?)?;
             stage.count()
         })
     })?;
@@ -117,7 +117,7 @@ pub fn replay_limit(
 
 #[inline]
 fn enforce<'a>(
-    enforcer: &ActivePolicy,
+    active: &ActivePolicy,
     kinds: &'a Kinds,
     event: &'a Event,
     outcomes: &'a mut Vec<Outcome>,
@@ -128,12 +128,12 @@ fn enforce<'a>(
         [only] if only.standing == Standing::Counted && !only.has_parts => {
             let key = [kinds.key(only.rule as usize, only.client)];
             decide(
-                enforcer,
-                &[call(enforcer.policy(), kinds, event, only, &key)],
+                active,
+                &[call(active.policy(), kinds, event, only, &key)],
                 outcomes,
             )?
         }
-        _ => decide_several(enforcer, kinds, event, outcomes)?,
+        _ => decide_several(active, kinds, event, outcomes)?,
     };
     Ok(Ruling {
         event,
@@ -162,23 +162,23 @@ fn call<'a>(
 
 #[inline(always)]
 fn decide(
-    enforcer: &ActivePolicy,
+    active: &ActivePolicy,
     calls: &[Call<'_>],
     outcomes: &mut Vec<Outcome>,
 ) -> anyhow::Result<(bool, Option<Decision>)> {
-    let verdict = ready(enforcer.decide(calls, Mode::Book))?;
+    let verdict = ready(active.decide(calls, Mode::Book))?;
     outcomes.extend(verdict.rules().map(|rule| rule.outcome));
     Ok((verdict.is_allowed(), verdict.decision()))
 }
 
 /// Decides a request of any kind. Exemptions and refusals were settled when it was matched.
 fn decide_several(
-    enforcer: &ActivePolicy,
+    active: &ActivePolicy,
     kinds: &Kinds,
     event: &Event,
     outcomes: &mut Vec<Outcome>,
 ) -> anyhow::Result<(bool, Option<Decision>)> {
-    let (policy, charges) = (enforcer.policy(), kinds.charges(event.kind));
+    let (policy, charges) = (active.policy(), kinds.charges(event.kind));
     let is_shadow = |charge: &Charge| policy.rules()[charge.rule as usize].is_shadow();
     let counted = || {
         charges
@@ -202,7 +202,7 @@ fn decide_several(
         let calls = counted()
             .zip(&keys)
             .map(|(charge, key)| call(policy, kinds, event, charge, key));
-        decide(enforcer, &calls.collect::<SmallVec<[_; 4]>>(), outcomes)?
+        decide(active, &calls.collect::<SmallVec<[_; 4]>>(), outcomes)?
     };
     for (at, charge) in charges.iter().enumerate() {
         match charge.standing {

@@ -236,10 +236,18 @@ fn a_program_takes_its_own_settings_from_the_same_file() {
         "threads = 1_0\nports = [1, 2]\nlisten = 'x'\n{}",
         rule("limit = '1/s'")
     ));
-    assert_eq!(file.setting("threads").unwrap(), Some(10));
-    assert_eq!(file.setting::<bool>("quiet").unwrap(), None);
-    assert_eq!(file.setting_list("ports").unwrap(), Some(vec![1, 2]));
-    let error = file.setting::<SocketAddr>("listen").unwrap_err();
+    assert_eq!(file.setting_with("threads", str::parse).unwrap(), Some(10));
+    assert_eq!(
+        file.setting_with("quiet", str::parse::<bool>).unwrap(),
+        None
+    );
+    assert_eq!(
+        file.setting_list_with("ports", str::parse).unwrap(),
+        Some(vec![1, 2])
+    );
+    let error = file
+        .setting_with("listen", str::parse::<SocketAddr>)
+        .unwrap_err();
     assert_eq!(
         error.to_string(),
         "p.toml:3: `listen`: invalid socket address syntax"
@@ -252,7 +260,10 @@ fn a_program_takes_its_own_settings_from_the_same_file() {
     );
 
     let mut file = parse("\nlisen = 'x'");
-    assert_eq!(file.setting::<String>("listen").unwrap(), None);
+    assert_eq!(
+        file.setting_with("listen", str::parse::<String>).unwrap(),
+        None
+    );
     let error = file.into_policy().unwrap_err();
     assert_eq!(
         error.to_string(),

@@ -59,20 +59,20 @@ impl Api {
                 &several[..]
             }
         };
-        let enforcer = self.gate.current();
+        let active = self.gate.current();
         let stopwatch = Stopwatch::start();
         let mut ticket = None;
         let verdict = match (mode, question.wait) {
             (_, wait) if matches!(endpoint, Endpoint::Reserve) => {
                 let mode = if wait == Some(true) { Mode::Wait } else { mode };
-                let reserving = caller.while_present(self.hold(enforcer.reserve(calls, mode)));
+                let reserving = caller.while_present(self.hold(active.reserve(calls, mode)));
                 let verdict;
                 (verdict, ticket) = Box::pin(reserving).await???;
                 TICKETS_ISSUED.fetch_add(ticket.is_some().into(), Relaxed);
                 verdict
             }
-            (_, None | Some(false)) => enforcer.decide(calls, mode).await?,
-            (Mode::Check, _) => Box::pin(self.hold(enforcer.decide(calls, Mode::Wait))).await??,
+            (_, None | Some(false)) => active.decide(calls, mode).await?,
+            (Mode::Check, _) => Box::pin(self.hold(active.decide(calls, Mode::Wait))).await??,
             _ => return Err(Problem::invalid("a peek cannot `wait`")),
         };
         match question.wait {

@@ -41,11 +41,11 @@ impl Api {
                 "describe the client's request in X-Forwarded-For, -Method, -Host and -Uri",
             ));
         }
-        let enforcer = self.gate.current();
+        let active = self.gate.current();
         let request = HttpRequest::forwarded(headers, peer)?;
         let stopwatch = Stopwatch::start();
         let verdict = match self
-            .hold(enforcer.decide_request(&request, Mode::Wait))
+            .hold(active.decide_request(&request, Mode::Wait))
             .await?
         {
             Ok(verdict) => verdict,

@@ -148,11 +148,11 @@ async fn admit(
     head: &mut Parts,
     survey: Survey,
 ) -> Result<Admitted, Response<Bytes>> {
-    let enforcer = client.proxy.port.gate.current();
+    let active = client.proxy.port.gate.current();
     let request = HttpRequest::from_parts(head, Some(client.peer.address));
     let admitted = {
         let stopwatch = Stopwatch::start();
-        let mut decision = pin!(enforcer.decide_request(&request, Mode::Serve));
+        let mut decision = pin!(active.decide_request(&request, Mode::Serve));
         let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
             Poll::Ready(decided) => decided,
             Poll::Pending => Box::pin(hold(client, decision)).await?,
@@ -165,7 +165,7 @@ async fn admit(
         }
         (verdict.take_pending()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
     };
-    let policy = enforcer.policy();
+    let policy = active.policy();
     let vouched_for = (policy.trusts(client.peer.address))
         .then(|| policy.client_address(&request))
         .flatten();

@@ -12,7 +12,6 @@ use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::str::FromStr;
 use std::time::Duration;
 
 pub use self::builder::RuleBuilder;
@@ -43,7 +42,7 @@ const OWN_FIELDS: [&str; 7] = [
 ///
 /// let text = "threads = 4\n[[rule]]\nname = 'api'\nlimit = '100/min'";
 /// let mut file = PolicyFile::parse("service.toml", text)?;
-/// assert_eq!(file.setting::<usize>("threads")?, Some(4));
+/// assert_eq!(file.setting_with("threads", str::parse::<usize>)?, Some(4));
 /// let policy = file.into_policy()?;
 /// # Ok::<(), spillgate::Error>(())
 /// ```
@@ -110,14 +109,6 @@ impl PolicyFile {
     /// # Errors
     ///
     /// If it does not parse. The error gives the file and line.
-    pub fn setting<T: FromStr<Err: Display>>(
-        &mut self,
-        name: &'static str,
-    ) -> Result<Option<T>, Error> {
-        self.setting_with(name, str::parse)
-    }
-
-    /// As [`setting`](Self::setting), with a parser of your own.
     pub fn setting_with<T, E: Display>(
         &mut self,
         name: &'static str,
@@ -126,15 +117,7 @@ impl PolicyFile {
         self.take(name, |node| node.parse_with(parse))
     }
 
-    /// As [`setting`](Self::setting), for a list. A single value is a list of one.
-    pub fn setting_list<T: FromStr<Err: Display>>(
-        &mut self,
-        name: &'static str,
-    ) -> Result<Option<Vec<T>>, Error> {
-        self.setting_list_with(name, str::parse)
-    }
-
-    /// As [`setting_list`](Self::setting_list), with a parser of your own.
+    /// As [`setting_with`](Self::setting_with), for a list. A single value is a list of one.
     pub fn setting_list_with<T, E: Display>(
         &mut self,
         name: &'static str,
