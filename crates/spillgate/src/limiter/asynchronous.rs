@@ -118,6 +118,12 @@ impl AsyncLimiter {
         }
     }
 
+    /// As [`check`](Self::check), blocking the thread while a shared store answers. It needs no
+    /// runtime. For the other calls, use [`Store::block_on`].
+    pub fn check_blocking(&self, key: impl Key) -> Result<Decision, Error> {
+        self.store().block_on(self.check(key))
+    }
+
     /// See [`Limiter::check_cost`].
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, Error> {
         self.request(key).cost(cost).check().await
@@ -148,6 +154,11 @@ impl AsyncLimiter {
     /// See [`Limiter::wait`].
     pub async fn wait(&self, key: impl Key) -> Result<Decision, Error> {
         self.request(key).wait().await
+    }
+
+    /// As [`wait`](Self::wait), blocking the thread. It needs no runtime.
+    pub fn wait_blocking(&self, key: impl Key) -> Result<Decision, Error> {
+        self.store().block_on(self.wait(key))
     }
 
     /// See [`Limiter::reserve`]. It asks the store even if the limiter is [leased](Self::leased).

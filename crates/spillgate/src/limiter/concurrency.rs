@@ -11,7 +11,7 @@ use super::Core;
 use super::admit::{Manner, admit};
 use super::request::{Request, Want};
 use crate::algorithm::Op;
-use crate::clock::{Sleep, block_on};
+use crate::clock::Sleep;
 use crate::{Error, Key, Limit, Receipt, Store};
 
 /// Lets each key have so many requests in flight, over all the nodes that share its store.
@@ -54,7 +54,7 @@ impl Concurrency {
 
     /// As [`acquire`](Self::acquire), blocking the thread while a shared store answers.
     pub fn acquire_blocking(&self, key: impl Key) -> Result<Option<Slot>, Error> {
-        block_on(self.acquire(key))
+        self.0.store().block_on(self.acquire(key))
     }
 
     /// How many of the key's slots are free.

@@ -104,7 +104,7 @@ impl Store {
     ) -> Result<T, Error> {
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.shared {
-            return shared.spawn(work).await?;
+            return shared.run_to_the_end(work).await;
         }
         work.await
     }
@@ -113,9 +113,27 @@ impl Store {
     pub(crate) fn run_unattended(&self, work: impl Future<Output = ()> + Send + 'static) {
         #[cfg(feature = "_shared")]
         if let Some(shared) = &self.shared {
-            return drop(shared.spawn(work));
+            return shared.run_unattended(work);
         }
         block_on(work);
+    }
+
+    /// Makes any async call on this store, blocking the thread until it ends. It needs no runtime.
+    ///
+    /// ```
+    /// # use spillgate::{Limit, Rate, Store};
+    /// # let store = Store::memory();
+    /// let tokens = store.limiter("tokens", Limit::sliding_counter(Rate::per_minute(10_000)));
+    /// let reservation = store.block_on(tokens.reserve("alice", 1000))?;
+    /// assert_eq!(store.block_on(reservation.settle(400))?, 9600);
+    /// # Ok::<(), spillgate::Error>(())
+    /// ```
+    pub fn block_on<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        #[cfg(feature = "_shared")]
+        if let Some(shared) = &self.shared {
+            return shared.block_on(call);
+        }
+        block_on(call)
     }
 
     /// Whether a degraded rejection means that the key is over its limit.
@@ -144,6 +162,11 @@ impl Store {
         Self::builder().connect(url).await
     }
 
+    /// As [`connect`](Self::connect), blocking the thread. It needs no runtime.
+    pub fn connect_blocking(url: &str) -> Result<Self, Error> {
+        Self::builder().connect_blocking(url)
+    }
+
     /// Starts a store with other options.
     pub fn builder() -> StoreBuilder {
         StoreBuilder::default()
@@ -154,9 +177,16 @@ impl Store {
     /// exiting. Any later check asks the store.
     pub async fn release_leases(&self) {
         if let Some(shared) = &self.shared {
-            shared.release_leases().await;
-            shared.repay_now().await;
+            let _ = shared.run_to_the_end(shared.clone().square_up()).await;
         }
+    }
+
+    /// As [`release_leases`](Self::release_leases), blocking the thread.
+    pub fn release_leases_blocking(&self) {
+        let _ = self.block_on(async {
+            self.release_leases().await;
+            Ok(())
+        });
     }
 
     /// Runs `work`, in which no decision waits for a shared store past `deadline`. One that would

@@ -7,8 +7,10 @@ use std::time::Duration;
 use super::digest::Digester;
 use super::gather::Gatherer;
 use super::outage::Fallback;
+use super::placement::{Placement, own_runtime};
 use super::remembered::Remembered;
-use super::{Backend, OnStoreError, SharedStore};
+use super::timeout::runtime_stopped;
+use super::{Backend, OnStoreError, SharedStore, block_on};
 use crate::{Error, ManualClock, MemoryStore, MemoryStoreBuilder, Store};
 
 const MAX_NAMESPACE: usize = 64;
@@ -17,7 +19,7 @@ const MAX_NAMESPACE: usize = 64;
 ///
 /// ```no_run
 /// # async fn run() -> Result<(), spillgate::Error> {
-/// # use spillgate::{OnStoreError, Store};
+/// # use spillgate::store::{OnStoreError, Store};
 /// let store = Store::builder()
 ///     .namespace("billing")
 ///     .on_store_error(OnStoreError::Deny)
@@ -33,6 +35,7 @@ pub struct StoreBuilder {
     timeout: Duration,
     on_store_error: OnStoreError,
     remember_rejections: bool,
+    runtime_never_idles: bool,
     memory: MemoryStoreBuilder,
 }
 
@@ -44,6 +47,7 @@ impl Default for StoreBuilder {
             timeout: Duration::from_millis(500),
             on_store_error: OnStoreError::default(),
             remember_rejections: true,
+            runtime_never_idles: false,
             memory: MemoryStore::builder(),
         }
     }
@@ -96,7 +100,17 @@ impl StoreBuilder {
         self
     }
 
-    /// Opens `memory`, or a shared store on the current tokio runtime.
+    /// For the binary, whose first thread runs its runtime for as long as the others call the store.
+    #[doc(hidden)]
+    pub fn runtime_never_idles(mut self) -> Self {
+        self.runtime_never_idles = true;
+        self
+    }
+
+    /// Opens `memory`, or a shared store, which any thread and any runtime can then use.
+    ///
+    /// The connections run on the current tokio runtime, or else on a thread of the library's. They
+    /// move to that thread if the runtime ends, or is single-threaded and a call comes from outside it.
     ///
     /// A store that cannot be reached is no error: decisions follow
     /// [`on_store_error`](Self::on_store_error) until it answers, and [`Store::is_ready`] says when
@@ -105,17 +119,38 @@ impl StoreBuilder {
     /// # Errors
     /// If the URL or an option is invalid, or the store answers and refuses us.
     pub async fn connect(self, url: &str) -> Result<Store, Error> {
+        if url == "memory" || tokio::runtime::Handle::try_current().is_ok() {
+            return self.open(url.into()).await;
+        }
+        self.open_on_own_thread(url).await
+    }
+
+    /// As [`connect`](Self::connect), blocking the thread. It needs no runtime.
+    pub fn connect_blocking(self, url: &str) -> Result<Store, Error> {
+        match url {
+            "memory" => block_on(self.open(url.into())),
+            _ => block_on(self.open_on_own_thread(url)),
+        }
+    }
+
+    async fn open_on_own_thread(self, url: &str) -> Result<Store, Error> {
+        let task = own_runtime()?.spawn(self.open(url.into()));
+        task.await.map_err(|_| runtime_stopped())?
+    }
+
+    async fn open(self, url: String) -> Result<Store, Error> {
         self.validate()?;
         let local = self.memory.clone().build();
         if url == "memory" {
             return Ok(local.into());
         }
         local.stand_in();
-        let runtime = tokio::runtime::Handle::try_current()
-            .map_err(|_| Error::invalid("a shared store must be opened inside a tokio runtime"))?;
+        let options = self.clone();
+        let connect = Box::new(move || options.backend(&url));
+        let placement = Placement::new(connect, self.runtime_never_idles)?;
         let fallback = Fallback::new(self.on_store_error, local.clone());
         let clock = local.clock().clone();
-        let gatherer = Gatherer::new(self.backend(url)?, runtime, self.timeout, clock, fallback);
+        let gatherer = Gatherer::new(placement, self.timeout, clock, fallback);
         gatherer.make_first_contact().await?;
         let shared = SharedStore {
             gatherer,

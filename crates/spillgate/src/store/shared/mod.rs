@@ -12,8 +12,10 @@ mod gather;
 mod lease;
 mod outage;
 mod outcome;
+mod placement;
 mod remembered;
 mod reply;
+mod timeout;
 pub(super) mod wire;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,12 +28,12 @@ use smallvec::{SmallVec, smallvec};
 pub use self::builder::StoreBuilder;
 use self::digest::Digester;
 use self::gather::Gatherer;
-#[cfg(feature = "redis")]
-pub(super) use self::gather::within;
 use self::lease::Leases;
 pub use self::outage::OnStoreError;
 use self::outcome::NoAnswer;
 use self::remembered::{Asked, Remembered};
+#[cfg(feature = "redis")]
+pub(super) use self::timeout::within;
 use self::wire::{Answers, Call, Job, StateKey};
 use super::{Grouping, Member};
 use crate::algorithm::Op;
@@ -305,8 +307,11 @@ impl SharedStore {
         }
     }
 
-    pub async fn repay_now(&self) {
+    /// Gives back every lease, and repays what is owed.
+    pub async fn square_up(self: Arc<Self>) -> Result<(), Error> {
+        self.release_leases().await;
         self.gatherer.repay_now().await;
+        Ok(())
     }
 
     pub fn forget_rejection(&self, member: &Member) {
@@ -314,12 +319,22 @@ impl SharedStore {
     }
 
     /// Runs `work` on the store's runtime, to its end even if the result is dropped.
-    pub fn spawn<T: Send + 'static, W: Future<Output = T> + Send + 'static>(
+    pub async fn run_to_the_end<T: Send + 'static>(
         &self,
-        work: W,
-    ) -> impl Future<Output = Result<T, Error>> + use<T, W> {
-        let task = self.gatherer.runtime.spawn(work);
-        async { task.await.map_err(|_| gather::runtime_stopped().into()) }
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.gatherer.serve_caller()?;
+        let task = self.gatherer.spawn(work);
+        task.await.map_err(|_| timeout::runtime_stopped())?
+    }
+
+    pub fn run_unattended(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.gatherer.spawn(work);
+    }
+
+    pub fn block_on<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        self.gatherer.serve_blocked_caller()?;
+        block_on(call)
     }
 
     /// Checks or peeks at distinct keys, all or nothing.
@@ -447,6 +462,12 @@ impl SharedStore {
             self.conclude(members, slice::from_ref(decision), asked);
         }
     }
+}
+
+/// Within a task, tokio's channels stop answering after so many uses until the task yields, which a
+/// blocked one never does.
+fn block_on<F: Future>(call: F) -> F::Output {
+    crate::clock::block_on(tokio::task::coop::unconstrained(call))
 }
 
 /// The decision on a job of one member.

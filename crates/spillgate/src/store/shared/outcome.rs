@@ -4,13 +4,16 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::time::{Sleep, sleep_until};
+use tokio::time::sleep_until;
 
 use super::Failure;
-use super::gather::runtime_stopped;
+use super::timeout::runtime_stopped;
 use super::wire::{Answers, DAMAGED};
 use crate::Error;
+use crate::clock::Clock;
+use crate::rate::micros;
 
 pub(super) type Outcome = Result<Answers, NoAnswer>;
 
@@ -69,14 +72,24 @@ impl From<NoAnswer> for Error {
 pub(super) struct Pending {
     receiver: Option<oneshot::Receiver<Outcome>>,
     /// Boxed, so that a caller with no deadline carries no timer.
-    deadline: Option<Pin<Box<Sleep>>>,
+    deadline: Option<Timer>,
+}
+
+type Timer = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+
+fn timer(at: Instant) -> Timer {
+    if Handle::try_current().is_ok() {
+        return Box::pin(sleep_until(at.into()));
+    }
+    let delay = at.saturating_duration_since(Instant::now());
+    Box::pin(Clock::system().sleep(micros(delay)))
 }
 
 impl Pending {
     #[inline]
     pub fn channel(deadline: Option<Instant>) -> (oneshot::Sender<Outcome>, Self) {
         let (sender, receiver) = oneshot::channel();
-        let deadline = deadline.map(|at| Box::pin(sleep_until(at.into())));
+        let deadline = deadline.map(timer);
         let receiver = Some(receiver);
         (sender, Self { receiver, deadline })
     }
@@ -90,7 +103,10 @@ impl Future for Pending {
         let receiver = self.receiver.as_mut().expect("it has not ended");
         match Pin::new(receiver).poll(cx) {
             Poll::Ready(Ok(outcome)) => return Poll::Ready(outcome),
-            Poll::Ready(Err(_)) => return Poll::Ready(Err(NoAnswer::Failed(runtime_stopped()))),
+            Poll::Ready(Err(_)) => {
+                let lost_in_flight = Failure::InDoubt(runtime_stopped().into());
+                return Poll::Ready(Err(NoAnswer::Failed(lost_in_flight)));
+            }
             Poll::Pending => {}
         }
         let Some(deadline) = &mut self.deadline else {

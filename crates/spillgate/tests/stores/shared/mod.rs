@@ -9,6 +9,7 @@ pub mod long_runs;
 pub mod nodes;
 pub mod outages;
 pub mod queues;
+pub mod runtimes;
 pub mod timelines;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -48,6 +49,16 @@ macro_rules! shared_suite {
                 a_pause_holds_on_every_node
                 a_dead_nodes_slots_come_back_and_a_full_key_is_not_remembered
                 a_caller_that_leaves_while_acquiring_keeps_no_slot
+            }
+            shared::runtimes {
+                another_runtime_is_served_while_the_first_idles
+                a_store_outlives_its_runtime
+                a_call_left_on_an_idle_runtime_holds_nobody_up
+                leases_go_on_while_the_first_runtime_idles
+                blocking_calls_need_no_runtime
+                blocking_calls_work_within_the_stores_runtime
+                any_executor_can_open_a_store_and_set_a_deadline
+                a_store_stays_on_the_runtime_that_uses_it
             }
             shared::long_runs {
                 open_estimates_agree_with_memory
@@ -103,6 +114,9 @@ macro_rules! outage_suite {
                 a_deadline_hurries_one_caller_and_its_charge_still_arrives
                 debts_leave_room_for_usage_under_a_tiny_cap
                 many_blocked_keys_free_none_and_debts_stay_under_the_cap
+            }
+            shared::runtimes {
+                an_outage_ends_though_the_first_runtime_idles
             }
             shared::outages {
                 each_policy_answers_while_the_store_is_frozen

@@ -266,6 +266,11 @@ impl Holding {
         };
     }
 
+    /// If its answer comes after all, the lease is given back.
+    pub fn abandon_renewal(&mut self) {
+        self.renewing = None;
+    }
+
     /// Quota was given back from this node, so the store's last word no longer holds.
     pub fn forget_shortage(&mut self) {
         self.shortage = Shortage::default();

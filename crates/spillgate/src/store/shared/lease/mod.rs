@@ -23,7 +23,8 @@ use self::digests::Digests;
 use self::exchange::Lease;
 use self::holding::Want;
 use self::table::{Table, Totals};
-use super::gather::Gatherer;
+use super::gather::{Gatherer, LATE_FOR};
+use super::timeout::within;
 use super::wire::{Job, StateKey};
 use super::{Member, OnStoreError, SharedStore};
 use crate::algorithm::Op;
@@ -42,6 +43,8 @@ pub(crate) struct Leases {
     /// Whether a key that the store has blocked stays so while the store is away.
     stays_blocked: bool,
     is_sweeping: AtomicBool,
+    /// Whether the leases have followed the store to its own thread.
+    has_moved: AtomicBool,
     /// Each exchange with the store holds a receiver, so that shutdown can wait for them all.
     exchanges: watch::Sender<()>,
 }
@@ -62,6 +65,7 @@ impl SharedStore {
                 gatherer: self.gatherer.clone(),
                 stays_blocked: self.on_store_error() != OnStoreError::Allow,
                 is_sweeping: AtomicBool::new(false),
+                has_moved: AtomicBool::new(self.gatherer.placement.has_moved()),
                 exchanges: watch::Sender::new(()),
             })
         })
@@ -71,7 +75,12 @@ impl SharedStore {
     pub async fn release_leases(&self) {
         if let Some(leases) = self.leases.get() {
             leases.give_back(leases.table.close());
-            leases.exchanges.closed().await;
+            let exchanges = leases.exchanges.closed();
+            match self.gatherer.placement.has_moved() {
+                // One that was left on an idle runtime never ends.
+                true => _ = within(self.gatherer.timeout + LATE_FOR, exchanges).await,
+                false => exchanges.await,
+            }
         }
     }
 
@@ -143,14 +152,24 @@ impl Leases {
 
     /// Takes in the store's answer to a check that was sent at `asked`.
     fn observe(self: &Arc<Self>, member: &Member, answer: &Decision, asked: u64) {
+        self.follow_move();
         let mut give_backs = Vec::new();
         if (self.table).observe(member, answer, (asked, self.now()), &mut give_backs) {
             self.renew(member.state_key());
             if !self.is_sweeping.swap(true, SeqCst) {
-                self.gatherer.runtime.spawn(self.clone().sweep());
+                self.gatherer.spawn(self.clone().sweep());
             }
         }
         self.give_back(give_backs);
+    }
+
+    /// The sweeper and the renewals that were left on the first runtime may never run again.
+    fn follow_move(self: &Arc<Self>) {
+        if self.gatherer.placement.has_moved() && !self.has_moved.swap(true, SeqCst) {
+            self.table.abandon_renewals();
+            self.is_sweeping.store(true, SeqCst);
+            self.gatherer.spawn(self.clone().sweep());
+        }
     }
 
     #[cold]
@@ -161,7 +180,7 @@ impl Leases {
             return;
         };
         let leases = self.clone();
-        self.gatherer.runtime.spawn(async move {
+        self.gatherer.spawn(async move {
             let (table, job) = (&leases.table, renewal.job());
             match leases.send(job).await {
                 Some(answers) => leases.give_back(table.renewed(&renewal, &answers, leases.now())),
@@ -175,7 +194,7 @@ impl Leases {
     fn give_back(self: &Arc<Self>, jobs: impl IntoIterator<Item = Job>) {
         for job in jobs {
             let (leases, exchange) = (self.clone(), self.exchanges.subscribe());
-            self.gatherer.runtime.spawn(async move {
+            self.gatherer.spawn(async move {
                 leases.send(job).await;
                 drop(exchange);
             });

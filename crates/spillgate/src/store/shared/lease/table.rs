@@ -171,6 +171,12 @@ impl Table {
         });
     }
 
+    pub fn abandon_renewals(&self) {
+        for shard in &self.shards {
+            (lock(shard).holdings.values_mut()).for_each(Holding::abandon_renewal);
+        }
+    }
+
     pub fn forget_shortage(&self, key: &StateKey) {
         self.with(key, Holding::forget_shortage);
     }

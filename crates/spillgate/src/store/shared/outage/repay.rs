@@ -51,7 +51,7 @@ impl Gatherer {
             }
         }
         self.late.fetch_add(1, Relaxed);
-        self.runtime.spawn(async move {
+        self.spawn(async move {
             let outcome = loop {
                 match answer.await {
                     Err(NoAnswer::Late { answer: later, .. }) => answer = later,
@@ -108,7 +108,13 @@ impl Gatherer {
 
     pub(super) fn repay_soon(self: &Arc<Self>, lane: usize) {
         if !self.repaying[lane].swap(true, SeqCst) {
-            self.runtime.spawn(repay(Arc::downgrade(self), lane));
+            self.spawn(repay(Arc::downgrade(self), lane));
+        }
+    }
+
+    pub(in crate::store::shared) fn repay_whatever_is_due(self: &Arc<Self>) {
+        for shard in (0..LANES).filter(|shard| self.fallback.debts.is_due(*shard)) {
+            self.repay_soon(shard % self.lanes_in_use());
         }
     }
 
@@ -149,7 +155,8 @@ async fn repay(gatherer: Weak<Gatherer>, lane: usize) {
     let (mut rest, mut is_answering) = (Duration::ZERO, false);
     loop {
         time::sleep(rest).await;
-        let Some(gatherer) = gatherer.upgrade() else {
+        let Some(gatherer) = (gatherer.upgrade()).filter(|it| !it.placement.is_left_behind())
+        else {
             return;
         };
         let debts = &gatherer.fallback.debts;
@@ -174,9 +181,6 @@ async fn repay(gatherer: Weak<Gatherer>, lane: usize) {
         // With the flag down first, a new debt is either seen here or starts another task. Keys
         // change lanes when the store turns out to be one server, or several.
         gatherer.repaying[lane].store(false, SeqCst);
-        for shard in (0..LANES).filter(|shard| debts.is_due(*shard)) {
-            gatherer.repay_soon(shard % gatherer.lanes_in_use());
-        }
-        return;
+        return gatherer.repay_whatever_is_due();
     }
 }

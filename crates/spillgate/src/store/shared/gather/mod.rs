@@ -1,22 +1,25 @@
 //! Makes one call of the jobs that collect while another is in flight, and gives up on a lane
 //! whose server does not answer.
 
+mod tasks;
+
 use std::collections::VecDeque;
-use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, join_all};
 use smallvec::smallvec;
-use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::time;
 
+use self::tasks::{Pump, probe};
 use super::outage::{Fallback, Skew};
 use super::outcome::{NoAnswer, Outcome, Pending};
+use super::placement::Placement;
+use super::timeout::{no_answer_within, within};
 use super::wire::{Answers, Call, DAMAGED, Job, Now};
-use super::{Backend, Failure, LANES, Member, deadline};
+use super::{Failure, LANES, Member, deadline};
 use crate::algorithm::Op;
 use crate::clock::Clock;
 use crate::{Decision, Error};
@@ -28,7 +31,7 @@ pub(super) const PROBE_EVERY: Duration = Duration::from_millis(100);
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
 /// How long a call is still listened for after its timeout. Its answer says what the store charged,
 /// and so what this node still owes. This outlasts an attempt to connect.
-const LATE_FOR: Duration = Duration::from_secs(3);
+pub(super) const LATE_FOR: Duration = Duration::from_secs(3);
 /// Callers with a deadline do not wait, so nothing else bounds what they leave in the queues.
 const MAX_LATE: usize = 1024;
 
@@ -44,17 +47,22 @@ struct Submission {
 #[derive(Default)]
 struct Lane {
     queue: VecDeque<Submission>,
-    /// Tasks that are carrying this lane's calls, and how many of them are about to take a load.
-    pumps: usize,
-    starting: usize,
+    /// Before the store has moved to its own thread, and after. Those left behind may never run.
+    pumps: [Pumps; 2],
     /// The circuit breaker: while this is set, jobs fail at once and a probe waits for the server.
     failure: Option<Failure>,
 }
 
+/// Tasks that are carrying a lane's calls, and how many of them are about to take a load.
+#[derive(Default)]
+struct Pumps {
+    running: usize,
+    starting: usize,
+}
+
 pub(super) struct Gatherer {
-    backend: Box<dyn Backend>,
-    pub runtime: Handle,
-    timeout: Duration,
+    pub placement: Placement,
+    pub timeout: Duration,
     clock: Clock,
     pub fallback: Fallback,
     /// Each lane's [`Skew`].
@@ -67,7 +75,6 @@ pub(super) struct Gatherer {
     repayments: AtomicUsize,
     lanes: Box<[Mutex<Lane>]>,
     lanes_down: AtomicUsize,
-    has_answered: AtomicBool,
     has_reported_damage: AtomicBool,
     has_reported_dropped_debts: AtomicBool,
     pub calls: AtomicU64,
@@ -76,15 +83,13 @@ pub(super) struct Gatherer {
 
 impl Gatherer {
     pub fn new(
-        backend: Box<dyn Backend>,
-        runtime: Handle,
+        placement: Placement,
         timeout: Duration,
         clock: Clock,
         fallback: Fallback,
     ) -> Arc<Self> {
         Arc::new(Self {
-            backend,
-            runtime,
+            placement,
             timeout,
             clock,
             fallback,
@@ -94,7 +99,6 @@ impl Gatherer {
             repayments: AtomicUsize::new(0),
             lanes: (0..LANES).map(|_| Mutex::default()).collect(),
             lanes_down: AtomicUsize::new(0),
-            has_answered: AtomicBool::new(false),
             has_reported_damage: AtomicBool::new(false),
             has_reported_dropped_debts: AtomicBool::new(false),
             calls: AtomicU64::new(0),
@@ -106,14 +110,15 @@ impl Gatherer {
     pub async fn make_first_contact(self: &Arc<Self>) -> Result<(), Error> {
         match self.probe(0, self.timeout.max(FIRST_CONTACT)).await {
             Err(Failure::Misconfigured(error)) => return Err(error),
-            Err(failure) => (0..self.backend.lanes()).for_each(|lane| self.trip(lane, &failure)),
+            Err(failure) => (0..self.placement.here().backend.lanes())
+                .for_each(|lane| self.trip(lane, &failure)),
             Ok(_) => {}
         }
         Ok(())
     }
 
     pub fn has_answered(&self) -> bool {
-        self.has_answered.load(Relaxed)
+        self.placement.informed().has_answered.load(Relaxed)
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -136,9 +141,10 @@ impl Gatherer {
     }
 
     pub fn lanes_in_use(&self) -> usize {
-        match self.backend.is_one_server() {
+        let backend = &self.placement.informed().backend;
+        match backend.is_one_server() {
             true => 1,
-            false => self.backend.lanes(),
+            false => backend.lanes(),
         }
     }
 
@@ -179,6 +185,11 @@ impl Gatherer {
     }
 
     fn submit(self: &Arc<Self>, index: usize, submission: Submission) {
+        if let Err(cause) = self.serve_caller() {
+            // It is not kept to send later, since no task would run to send it.
+            let failed = NoAnswer::Failed(Failure::Unavailable(cause));
+            return drop(submission.caller.map(|caller| caller.send(Err(failed))));
+        }
         let mut lane = self.lane(index);
         if let Some(failure) = lane.failure.clone() {
             drop(lane);
@@ -190,31 +201,34 @@ impl Gatherer {
         }
         lane.queue.push_back(submission);
         self.start_pump_if_needed(index, lane);
+        // The pump that this job counts on may have been dropped just now.
+        self.move_if_ended();
     }
 
     fn start_pump_if_needed(self: &Arc<Self>, index: usize, mut lane: MutexGuard<'_, Lane>) {
         // With two calls in flight, one server works on one while this node handles the other. A
         // cluster has a call in flight for each lane already.
-        let most = if self.backend.is_one_server() { 2 } else { 1 };
-        if !lane.queue.is_empty() && lane.starting == 0 && lane.pumps < most {
-            lane.pumps += 1;
-            lane.starting += 1;
+        let most = if self.lanes_in_use() == 1 { 2 } else { 1 };
+        let (site, has_moved) = self.placement.current();
+        let has_work = !lane.queue.is_empty();
+        let pumps = &mut lane.pumps[usize::from(has_moved)];
+        if has_work && pumps.starting == 0 && pumps.running < most {
+            pumps.running += 1;
+            pumps.starting += 1;
             drop(lane);
-            self.runtime.spawn(
-                Pump {
-                    gatherer: self.clone(),
-                    lane: index,
-                    finished: false,
-                }
-                .run(),
-            );
+            site.runtime
+                .spawn(Pump::new(self.clone(), index, has_moved).run());
         }
     }
 
     /// Takes the next call's worth of the queue. A pump that gets nothing has retired.
-    fn take_load(self: &Arc<Self>, index: usize, first: bool) -> Vec<Submission> {
+    fn take_load(self: &Arc<Self>, index: usize, has_moved: bool, first: bool) -> Vec<Submission> {
         let mut lane = self.lane(index);
-        lane.starting -= usize::from(first);
+        if has_moved != self.placement.has_moved() {
+            return Vec::new();
+        }
+        let site = usize::from(has_moved);
+        lane.pumps[site].starting -= usize::from(first);
         let mut load = Vec::with_capacity(lane.queue.len().min(MAX_PER_CALL));
         let mut size = 0;
         while size < MAX_PER_CALL / 2
@@ -231,7 +245,7 @@ impl Gatherer {
                 load.push(submission);
             }
         }
-        lane.pumps -= usize::from(load.is_empty());
+        lane.pumps[site].running -= usize::from(load.is_empty());
         self.start_pump_if_needed(index, lane);
         load
     }
@@ -261,7 +275,7 @@ impl Gatherer {
                     let _ = std::mem::replace(caller, later).send(Err(late));
                 }
                 let this = self.clone();
-                self.runtime.spawn(async move {
+                tokio::spawn(async move {
                     let reply = within(LATE_FOR, call).await;
                     this.deliver(lane, load, reply.unwrap_or(Err(Failure::InDoubt(cause))));
                 });
@@ -345,12 +359,13 @@ impl Gatherer {
         let (call, plan) = Call::of(load.iter().map(|submission| &submission.job), now);
         self.calls.fetch_add(u64::from(!load.is_empty()), Relaxed);
         Box::pin(async move {
-            let (answered, answers) = plan.run(&*this.backend, lane, call).await?;
+            let site = this.placement.here();
+            let (answered, answers) = plan.run(&*site.backend, lane, call).await?;
             if let Now::About(_) = now {
                 let Skew(skew) = this.skew(lane).after(asked, answered, this.clock.now());
                 this.skews[lane].store(skew, Relaxed);
             }
-            this.has_answered.store(true, Relaxed);
+            site.has_answered.store(true, Relaxed);
             Ok((answered, answers))
         })
     }
@@ -400,86 +415,21 @@ impl Gatherer {
                 let cause = Error::from(failure.clone());
                 tracing::warn!("the store is away, so decisions follow the outage policy: {cause}");
             }
-            self.runtime.spawn(probe(Arc::downgrade(self), index));
+            self.spawn(probe(Arc::downgrade(self), index));
         }
     }
-}
 
-/// Carries one lane's calls, one after another, until its queue is empty.
-struct Pump {
-    gatherer: Arc<Gatherer>,
-    lane: usize,
-    finished: bool,
-}
-
-impl Pump {
-    async fn run(mut self) {
-        let mut load = self.gatherer.take_load(self.lane, true);
-        while !load.is_empty() {
-            self.gatherer.carry(self.lane, load).await;
-            load = self.gatherer.take_load(self.lane, false);
-        }
-        self.finished = true;
-    }
-}
-
-impl Drop for Pump {
-    /// The store can outlive its runtime, and callers must not then wait for ever.
-    fn drop(&mut self) {
-        if !self.finished {
-            self.gatherer.trip(self.lane, &runtime_stopped());
-        }
-    }
-}
-
-/// Closes a lane's circuit breaker once its server answers.
-async fn probe(gatherer: Weak<Gatherer>, lane: usize) {
-    let mut reported_refusal = false;
-    loop {
-        time::sleep(PROBE_EVERY).await;
-        let Some(gatherer) = gatherer.upgrade() else {
-            return;
-        };
-        match gatherer.probe(lane, gatherer.timeout).await {
-            Ok(_) => {
-                gatherer.lane(lane).failure = None;
-                if gatherer.lanes_down.fetch_sub(1, Relaxed) == 1 {
-                    gatherer.has_reported_dropped_debts.store(false, Relaxed);
-                    tracing::info!("the store is answering, so decisions are exact");
-                }
-                return;
+    /// Starts on the store's own thread what the first runtime was doing, and may never finish.
+    pub fn resume_after_move(self: &Arc<Self>) {
+        for index in 0..LANES {
+            let lane = self.lane(index);
+            let is_down = lane.failure.is_some();
+            self.start_pump_if_needed(index, lane);
+            if is_down {
+                self.spawn(probe(Arc::downgrade(self), index));
             }
-            Err(Failure::Misconfigured(cause)) if lane == 0 && !reported_refusal => {
-                reported_refusal = true;
-                tracing::error!("the store refuses this node: {cause}");
-            }
-            Err(_) => {}
+            self.repaying[index].store(false, SeqCst);
         }
+        self.repay_whatever_is_due();
     }
-}
-
-fn no_answer_within(timeout: Duration) -> Error {
-    Error::store(format!("no answer within {timeout:?}"))
-}
-
-pub(super) fn runtime_stopped() -> Failure {
-    Failure::Unavailable(Error::store(
-        "the runtime that opened the store has stopped",
-    ))
-}
-
-/// A timeout that counts only time in which this process was able to read a reply. It runs in
-/// steps, and a stall of our own, however long, uses up just one. So load is not taken for an outage.
-pub(in crate::store) async fn within<T>(
-    timeout: Duration,
-    work: impl Future<Output = T>,
-) -> Option<T> {
-    const STEPS: u32 = 8;
-    let mut work = pin!(work);
-    for _ in 0..STEPS {
-        if let Ok(output) = time::timeout(timeout / STEPS, &mut work).await {
-            return Some(output);
-        }
-    }
-    None
 }
