@@ -1,7 +1,7 @@
 //! Keys: who or what a limit is kept for. You need this module only to make a key of your own type.
 
 use std::borrow::Cow;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,6 +10,9 @@ use std::sync::Arc;
 /// A key is a list of parts. A number or address is the same part as its text, so `42` and `"42"`
 /// are one key, as they must be for a program and the HTTP API to agree. Stores keep a digest of
 /// the parts, never the key.
+///
+/// A `SocketAddr` counts as its IP address alone, so that a new connection gets no new quota. With
+/// the feature `policy`, an `http::HeaderValue` is the same key as its text.
 ///
 /// To use your own type, pass its parts on:
 ///
@@ -172,10 +175,17 @@ keys! {
         IpAddr::V4(address) => address.write_to(sink),
         IpAddr::V6(address) => address.write_to(sink),
     };
+    // A client gets a new port with each connection, and so would get a new quota.
+    for SocketAddr => |address, sink| address.ip().write_to(sink);
     <K> for &K => |key, sink| K::write_to(key, sink);
     <K> for Box<K> => |key, sink| K::write_to(key, sink);
     <K> for Rc<K> => |key, sink| K::write_to(key, sink);
     <K> for Arc<K> => |key, sink| K::write_to(key, sink);
+}
+
+#[cfg(feature = "policy")]
+keys! {
+    for http::HeaderValue => |value, sink| value.as_bytes().write_to(sink);
 }
 
 impl<const N: usize> Key for [u8; N] {

@@ -16,6 +16,8 @@ mod queue;
 mod request;
 mod set;
 mod settle;
+#[cfg(feature = "stream")]
+mod stream;
 mod wait;
 
 #[cfg(feature = "policy")]

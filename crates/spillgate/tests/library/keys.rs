@@ -1,6 +1,6 @@
 //! Which keys are the same key.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use spillgate::Algorithm::FixedWindow;
 use spillgate::{Key, Limiter, ManualClock, Parts};
@@ -30,6 +30,23 @@ fn numbers_and_addresses_equal_their_text() {
     }
     assert!(same(u64::MAX, "18446744073709551615"));
     assert!(same("::ffff:c000:201", Ipv4Addr::new(192, 0, 2, 1)));
+}
+
+#[test]
+fn a_new_connection_is_the_same_key() {
+    let peer = |text: &str| text.parse::<SocketAddr>().unwrap();
+    assert!(same(peer("192.0.2.1:50000"), peer("192.0.2.1:50001")));
+    assert!(same(peer("[::ffff:192.0.2.1]:80"), "192.0.2.1"));
+    assert!(!same(peer("192.0.2.1:80"), peer("192.0.2.2:80")));
+}
+
+#[test]
+#[cfg(feature = "policy")]
+fn a_header_value_equals_its_text() {
+    let value = |bytes: &[u8]| http::HeaderValue::from_bytes(bytes).unwrap();
+    assert!(same(value(b"alice"), "alice"));
+    assert!(same(value(b"42"), 42));
+    assert!(!same(value(b"\xfe"), value(b"\xff")));
 }
 
 #[test]

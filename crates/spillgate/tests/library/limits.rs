@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spillgate::Algorithm::{self, *};
-use spillgate::{Error, Rate, Refill, parse_duration};
+use spillgate::{Error, Limit, Rate, Refill, parse_duration};
 
 use crate::limit;
 
@@ -108,4 +108,70 @@ fn algorithms_are_named_in_any_case() {
         "gcra".parse::<Algorithm>(),
         "choose from fixed-window, sliding-log",
     );
+}
+
+#[test]
+fn a_limit_reads_back_from_its_text() {
+    let mut limits = Vec::new();
+    for algorithm in Algorithm::ALL {
+        for rate in ["0/s", "7/1500us", "5/15min", "9/day", "9/week", "9/31days"] {
+            let plain = limit(algorithm, rate);
+            let stepped = plain.with_refill(Refill::Interval);
+            let both = stepped.clone().and_then(|it| it.with_burst(20));
+            limits.extend([
+                Ok(plain),
+                plain.with_burst(2),
+                plain.with_slots(1),
+                stepped,
+                both,
+            ]);
+        }
+    }
+    #[cfg(feature = "calendar")]
+    for quota in ["9/day", "9/week", "9/month", "9/year"] {
+        limits.extend(["UTC", "America/Port_of_Spain"].map(|zone| Limit::calendar(quota, zone)));
+    }
+    for limit in limits.into_iter().flatten() {
+        assert_eq!(limit.to_string().parse::<Limit>().unwrap(), limit);
+    }
+}
+
+#[test]
+fn limits_are_read_as_people_write_them() {
+    let read = |text: &str| text.parse::<Limit>().unwrap();
+    assert_eq!(read("100/min"), limit(SlidingCounter, "100/min"));
+    let bucket = limit(TokenBucket, "100/min").with_burst(2000).unwrap();
+    assert_eq!(read(" 100/min( Burst  2_000,Token Bucket ) "), bucket);
+    #[cfg(feature = "calendar")]
+    assert_eq!(read("9/month"), Limit::calendar("9/month", "UTC").unwrap());
+    for (text, cause) in [
+        ("", "expected a count and a period"),
+        ("1/s (token-bucket", "invalid rate"),
+        ("1/s (gcra)", "choose from fixed-window"),
+        ("1/s (burst 5)", "no use for burst"),
+        ("1/s (token-bucket, burst -1)", "not a whole number"),
+        ("1/s (token-bucket, leaky-bucket)", "twice"),
+        ("1/month (sliding-log)", "is a fixed-window"),
+        ("1/day (token-bucket, in UTC)", "is a fixed-window"),
+        ("1/h (in UTC)", "calendar"),
+    ] {
+        assert_refused(text.parse::<Limit>(), cause);
+    }
+}
+
+#[test]
+#[cfg(feature = "serde")]
+fn serde_reads_and_writes_strings() {
+    let json = r#"["5 per second (token-bucket, burst 2)","5/15min","sliding-log","interval"]"#;
+    let bucket = limit(TokenBucket, "5/s").with_burst(2).unwrap();
+    let values = (
+        bucket,
+        "5/15min".parse::<Rate>().unwrap(),
+        SlidingLog,
+        Refill::Interval,
+    );
+    assert_eq!(serde_json::to_string(&values).unwrap(), json);
+    assert_eq!(values, serde_json::from_reader(json.as_bytes()).unwrap());
+    let error = serde_json::from_str::<Limit>(r#""5/fortnight""#).unwrap_err();
+    assert!(error.to_string().contains("unknown unit"), "{error}");
 }

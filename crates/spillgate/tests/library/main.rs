@@ -6,6 +6,9 @@ mod limits;
 mod memory;
 mod model;
 mod state;
+#[cfg(feature = "stream")]
+mod streams;
+mod tasks;
 mod threads;
 mod timeouts;
 mod turns;

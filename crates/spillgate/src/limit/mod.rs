@@ -1,5 +1,7 @@
 //! What is enforced: an algorithm, a rate and that algorithm's options.
 
+mod text;
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -120,6 +122,7 @@ pub(crate) fn choose<T: Copy + fmt::Display>(
 /// # use spillgate::Limit;
 /// let limit = Limit::token_bucket("100/min".parse()?).with_burst(20)?;
 /// assert_eq!(limit.to_string(), "100 per minute (token-bucket, burst 20)");
+/// assert_eq!("100/min (token-bucket, burst 20)".parse::<Limit>()?, limit);
 /// # Ok::<(), spillgate::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -430,30 +433,5 @@ impl Limit {
     /// The time zone of a [calendar](Self::calendar) quota.
     pub fn time_zone(&self) -> Option<&'static str> {
         self.calendar.map(Calendar::zone_name)
-    }
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = self.rate.count;
-        #[cfg(feature = "calendar")]
-        if let Some(calendar) = self.calendar {
-            let (season, zone) = (calendar.season().word(), calendar.zone_name());
-            return write!(f, "{count} per {season} (fixed-window, in {zone})");
-        }
-        if self.is_concurrency() {
-            return write!(f, "{count} at a time");
-        }
-        write!(f, "{} ({}", self.rate.in_words(), self.algorithm)?;
-        if self.capacity != count {
-            write!(f, ", burst {}", self.capacity)?;
-        }
-        if self.slots != DEFAULT_SLOTS {
-            write!(f, ", {} slots", self.slots)?;
-        }
-        if self.refill == Refill::Interval {
-            f.write_str(", interval refill")?;
-        }
-        f.write_str(")")
     }
 }
