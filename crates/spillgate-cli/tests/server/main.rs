@@ -7,6 +7,7 @@
 mod common;
 
 mod access;
+mod application;
 mod bad_input;
 mod buffers;
 mod check;

@@ -32,6 +32,7 @@ pub struct ActiveRule {
     pub(crate) tallies: Arc<Tallies>,
 }
 
+#[derive(Clone)]
 pub(crate) struct ActiveTier {
     /// Its place among the rule's tiers.
     pub(crate) position: usize,
@@ -43,6 +44,7 @@ pub(crate) struct ActiveTier {
     pub(crate) may_hold: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct ActiveLimit {
     pub(crate) limiter: Core,
     pub(crate) limit: Limit,
@@ -68,7 +70,10 @@ impl ActiveRule {
         let rule = &policy.rules[index];
         let first = rule.tiers.iter().flatten().next().expect(CHECKED);
         // The rule's limiters are all made from this one, so that they share its bans and pauses.
-        let mut origin = Core::new(store.clone(), usage.into(), *first);
+        let mut origin = match &rule.limiter {
+            Some(limiter) if limiter.store().is(store) => limiter.clone(),
+            _ => Core::new(store.clone(), usage.into(), *first),
+        };
         if let Some(length) = rule.ban {
             origin = origin.with_ban(length).expect(CHECKED);
             if rule.counted.is_some() {
@@ -128,6 +133,27 @@ impl ActiveRule {
             tallies: Arc::clone(&self.tallies),
             ..*self
         }
+    }
+
+    /// The same rule, usage and counts, with `limit` in place of the rates of a client that has no
+    /// plan or override.
+    #[cfg(feature = "tower")]
+    pub(crate) fn with_own_limit(&self, limit: Limit) -> Result<Self, crate::Error> {
+        let rule = self.rule();
+        if rule.counted.is_some() || rule.settled_by.is_some() {
+            limit.ensure_settleable()?;
+        }
+        let slots = rule.limits().iter().copied().filter(Limit::is_concurrency);
+        let limits = Vec::from_iter([limit].into_iter().chain(slots));
+        let mut tiers = self.tiers.clone();
+        tiers[0] = ActiveTier::new(rule, &self.tiers[0].limits[0].limiter, 0, &limits);
+        Ok(Self {
+            policy: Arc::clone(&self.policy),
+            tiers,
+            is_simple: self.is_simple && limits.len() == 1,
+            tallies: Arc::clone(&self.tallies),
+            ..*self
+        })
     }
 
     /// What it enforces.

@@ -47,7 +47,9 @@ use std::path::Path;
 use std::str::FromStr;
 
 pub use self::counts::{Counts, Outcome, RejectionWatcher};
-pub use self::enforce::{ActivePolicy, Changes, Current, Gate, Mode, RuleVerdict, Verdict};
+pub use self::enforce::{
+    ActivePolicy, Admitted, Changes, Current, Gate, Mode, RuleVerdict, Verdict,
+};
 pub use self::file::RuleBuilder;
 pub use self::rules::Policy;
 pub use self::rules::key::KeyText;

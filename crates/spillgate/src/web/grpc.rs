@@ -14,6 +14,12 @@ pub(super) fn content_type(request: &HeaderMap) -> Option<HeaderValue> {
     is_grpc.then(|| content_type.clone())
 }
 
+/// Whether these are the headers of a gRPC or gRPC-Web response.
+#[cfg(feature = "tower")]
+pub(crate) fn is_answer(headers: &HeaderMap) -> bool {
+    content_type(headers).is_some() || headers.contains_key("grpc-status")
+}
+
 /// The status that a response's head amounts to. `None` for a gRPC call that has not failed at
 /// once, and so has its own in the trailers.
 pub(crate) fn outcome(status: StatusCode, headers: &HeaderMap) -> Option<StatusCode> {

@@ -20,7 +20,7 @@ use crate::support::*;
 #[derive(Clone)]
 struct User(&'static str);
 
-fn get_from(client: u8, path: &str) -> Request<String> {
+pub fn get_from(client: u8, path: &str) -> Request<String> {
     let peer = SocketAddr::from(([192, 0, 2, client], 4000));
     Request::get(path)
         .extension(peer)
@@ -28,7 +28,7 @@ fn get_from(client: u8, path: &str) -> Request<String> {
         .unwrap()
 }
 
-fn send(layer: &RateLimitLayer, request: Request<String>) -> Response<Bytes> {
+pub fn send(layer: &RateLimitLayer, request: Request<String>) -> Response<Bytes> {
     let hello = service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
     let (head, body) = now(layer.layer(hello).oneshot(request))
         .unwrap()
@@ -36,13 +36,13 @@ fn send(layer: &RateLimitLayer, request: Request<String>) -> Response<Bytes> {
     Response::from_parts(head, now(body.collect()).unwrap().to_bytes())
 }
 
-fn passes(layer: &RateLimitLayer, request: impl Fn() -> Request<String>) -> usize {
+pub fn passes(layer: &RateLimitLayer, request: impl Fn() -> Request<String>) -> usize {
     (0..9)
         .filter(|_| send(layer, request()).status() == 200)
         .count()
 }
 
-fn hourly(count: u32) -> RateLimitLayer {
+pub fn hourly(count: u32) -> RateLimitLayer {
     RateLimitLayer::new(Limit::sliding_log(format!("{count}/h").parse().unwrap()))
 }
 

@@ -10,6 +10,8 @@ mod counts;
 mod file;
 mod headers;
 mod holding;
+#[cfg(feature = "tower")]
+mod hooks;
 mod keys;
 #[cfg(feature = "tower")]
 mod layer;

@@ -2,22 +2,25 @@
 
 mod body;
 mod departure;
+mod reply;
 mod service;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Extensions, Response};
 
 pub use self::body::ResponseBody;
+use self::reply::Hook;
 pub use self::service::{RateLimit, ResponseFuture};
-use crate::Store;
-use crate::policy::{Gate, Policy};
-use crate::web::Address;
-use crate::web::Rejection;
+use crate::policy::{Gate, Policy, Rule};
+use crate::web::{Address, Rejection};
+use crate::{AsyncLimiter, Limit, Limiter, Store};
 
 /// Applies a limit, or a whole [`Policy`], to an axum, hyper or tonic service.
 ///
@@ -42,9 +45,9 @@ use crate::web::Rejection;
 /// ```
 ///
 /// The peer's address is taken from axum's `ConnectInfo<SocketAddr>`, from tonic's connection
-/// details (feature `tonic`), from a `SocketAddr` among the request's extensions, or from
-/// [`for_peer`](Self::for_peer). If a rule needs it and it is in none of those, the answer is 500
-/// and the log says why.
+/// details (feature `tonic`), from a `SocketAddr` among the request's extensions, from axum's
+/// `MockConnectInfo`, or from [`for_peer`](Self::for_peer). If a rule needs it and it is in none of
+/// those, the answer is 500 and the log says why.
 #[derive(Clone)]
 pub struct RateLimitLayer {
     // Frameworks clone a service for each request, so that must cost one count and no more.
@@ -52,20 +55,29 @@ pub struct RateLimitLayer {
     peer: Option<Address>,
 }
 
-type ReadText = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
-type Reject = Arc<dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync>;
+type Read<T> = Option<Arc<dyn Fn(&Parts) -> T + Send + Sync>>;
 
 #[derive(Clone)]
 struct Shared {
     gate: Gate,
-    key: Option<ReadText>,
-    plan: Option<ReadText>,
-    reject: Option<Reject>,
+    /// `None` in most layers, so that one test skips them all.
+    readers: Option<Readers>,
+    reject: Option<Hook>,
+    shows_decision: bool,
+}
+
+/// The program's functions that read a request.
+#[derive(Clone, Default)]
+struct Readers {
+    key: Read<Option<String>>,
+    plan: Read<Option<String>>,
+    cost: Read<u64>,
+    limit: Read<Option<Limit>>,
 }
 
 impl RateLimitLayer {
-    /// Enforces a [`Policy`], or one [`Limit`](crate::Limit) per client address, in this process's
-    /// memory. For another store, or to reload the policy, make the layer from a [`Gate`].
+    /// Enforces a [`Policy`], or one [`Limit`] per client address, in this process's
+    /// memory. For another store, make the layer from an [`AsyncLimiter`] or a [`Gate`].
     pub fn new(policy: impl Into<Policy>) -> Self {
         Gate::new(policy.into(), Store::memory()).into()
     }
@@ -74,33 +86,84 @@ impl RateLimitLayer {
     ///
     /// A request for which it returns `None` lacks its key, and is limited by address.
     #[must_use]
-    pub fn with_key(
-        mut self,
-        key: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static,
-    ) -> Self {
-        Arc::make_mut(&mut self.shared).key = Some(Arc::new(key));
-        self
+    pub fn with_key(self, key: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.with_reader(|readers| readers.key = Some(Arc::new(key)))
     }
 
     /// Puts each request on the plan that `plan` names, in the rules that have such a plan.
     #[must_use]
     pub fn with_plan(
-        mut self,
+        self,
         plan: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        Arc::make_mut(&mut self.shared).plan = Some(Arc::new(plan));
+        self.with_reader(|readers| readers.plan = Some(Arc::new(plan)))
+    }
+
+    /// Charges each request what `cost` returns, in every rule that has no `cost` of its own.
+    #[must_use]
+    pub fn with_cost(self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
+        self.with_reader(|readers| readers.cost = Some(Arc::new(cost)))
+    }
+
+    /// Applies the limit that `limit` returns, such as one that an earlier layer has read from a
+    /// database. With `None`, the layer's own limit applies.
+    ///
+    /// In a policy it replaces the `limit` of the first rule, for a key that has no plan or
+    /// override there. A key keeps its usage between limits of the same algorithm and period.
+    #[must_use]
+    pub fn with_limit(
+        self,
+        limit: impl Fn(&Parts) -> Option<Limit> + Send + Sync + 'static,
+    ) -> Self {
+        self.with_reader(|readers| readers.limit = Some(Arc::new(limit)))
+    }
+
+    /// Puts the [`Decision`](crate::Decision) in the extensions of each admitted request, for the
+    /// handler to read. A request that nothing limits gets none.
+    ///
+    /// This is off by default because an extension costs an allocation.
+    #[must_use]
+    pub fn with_decision_extension(mut self) -> Self {
+        Arc::make_mut(&mut self.shared).shows_decision = true;
         self
+    }
+
+    /// As [`with_rejection_response`](Self::with_rejection_response), for a response of plain bytes
+    /// that does not depend on the request.
+    #[must_use]
+    pub fn with_rejection<B: Into<Bytes>>(
+        self,
+        reject: impl Fn(&Rejection) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.with_rejection_response(move |rejection, _, _| {
+            reject(rejection).map(|body| axum::body::Body::from(body.into()))
+        })
     }
 
     /// Answers a request that is turned away with what `reject` returns, in place of the problem
     /// document or the gRPC status. The layer adds the rate-limit headers.
+    ///
+    /// `reject` is given the rule that rejected the request: of several, the one with the longest
+    /// wait. There is none if the store failed.
+    ///
+    /// A response whose status is left at 200 gets [`Rejection::status`], unless it is a gRPC
+    /// response. The body is read whole before it is sent.
     #[must_use]
-    pub fn with_rejection<B: Into<Bytes>>(
+    pub fn with_rejection_response<R: IntoResponse>(
         mut self,
-        reject: impl Fn(&Rejection) -> Response<B> + Send + Sync + 'static,
+        reject: impl Fn(&Rejection, &Parts, Option<&Rule>) -> R + Send + Sync + 'static,
     ) -> Self {
-        let reject = move |rejection: &Rejection| reject(rejection).map(B::into);
-        Arc::make_mut(&mut self.shared).reject = Some(Arc::new(reject));
+        let hook: Hook = Arc::new(move |rejection, request, rule| {
+            reject(rejection, request, rule).into_response()
+        });
+        Arc::make_mut(&mut self.shared).reject = Some(hook);
+        self
+    }
+
+    fn with_reader(mut self, add: impl FnOnce(&mut Readers)) -> Self {
+        add(Arc::make_mut(&mut self.shared)
+            .readers
+            .get_or_insert_default());
         self
     }
 
@@ -122,7 +185,7 @@ impl RateLimitLayer {
     #[inline(always)]
     fn peer_of(&self, extensions: &Extensions) -> Option<Address> {
         self.peer.or_else(|| {
-            let from_axum = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>();
+            let from_axum = extensions.get::<ConnectInfo<SocketAddr>>();
             let address = from_axum.map(|info| info.0);
             #[cfg(feature = "tonic")]
             let address = address.or_else(|| {
@@ -130,6 +193,7 @@ impl RateLimitLayer {
                 from_tonic?.remote_addr()
             });
             let address = address.or_else(|| extensions.get::<SocketAddr>().copied());
+            let address = address.or_else(|| Some(extensions.get::<MockConnectInfo<_>>()?.0));
             address.map(|address| address.ip().into())
         })
     }
@@ -139,14 +203,31 @@ impl From<Gate> for RateLimitLayer {
     fn from(gate: Gate) -> Self {
         let shared = Shared {
             gate,
-            key: None,
-            plan: None,
+            readers: None,
             reject: None,
+            shows_decision: false,
         };
         Self {
             shared: Arc::new(shared),
             peer: None,
         }
+    }
+}
+
+/// Limits each client address by the limiter. The two share their usage, bans and pauses, and the
+/// layer follows [`AsyncLimiter::set_limit`].
+impl From<AsyncLimiter> for RateLimitLayer {
+    fn from(limiter: AsyncLimiter) -> Self {
+        let store = limiter.store().clone();
+        // Only a layer with readers looks for a limit other than its policy's.
+        Self::from(Gate::new(Policy::of_limiter(limiter.0), store)).with_reader(|_| ())
+    }
+}
+
+/// As from an [`AsyncLimiter`].
+impl From<Limiter> for RateLimitLayer {
+    fn from(limiter: Limiter) -> Self {
+        AsyncLimiter::from(limiter).into()
     }
 }
 

@@ -6,16 +6,16 @@ use std::task::{Context, Poll, ready};
 
 use axum::extract::OriginalUri;
 use bytes::Bytes;
-
-use http::{HeaderMap, Request, Response};
+use http::request::Parts;
+use http::{Extensions, HeaderMap, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{RateLimitLayer, ResponseBody, Shared};
+use super::reply::Reply;
+use super::{RateLimitLayer, Readers, ResponseBody, Shared};
 use crate::Error;
-use crate::policy::{ActivePolicy, Mode, Pending, Policy, Verdict};
-use crate::web::request::CustomKey;
+use crate::policy::{Mode, Pending, Policy, Verdict};
 use crate::web::{Address, HttpRequest, RateLimitHeaders, Rejection};
 
 /// A service behind a [`RateLimitLayer`].
@@ -32,7 +32,7 @@ impl<S> RateLimit<S> {
 }
 
 /// What to do with the service's response, or the response to send in its place.
-type Answer = Result<Report, Box<Response<Bytes>>>;
+type Answer = Result<Report, Box<Reply>>;
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
 where
@@ -53,31 +53,43 @@ where
         let shared = &self.layer.shared;
         let mut caller = Caller {
             peer: self.layer.peer_of(request.extensions()),
-            key: None,
-            plan: None,
+            said: None,
         };
-        if shared.key.is_some() || shared.plan.is_some() {
-            let (head, body) = request.into_parts();
-            caller.key = shared.key.as_ref().map(|key| key(&head));
-            caller.plan = shared.plan.as_ref().and_then(|plan| plan(&head));
-            request = Request::from_parts(head, body);
-        }
-        let policy = shared.gate.current();
+        let policy = match &shared.readers {
+            None => shared.gate.current(),
+            Some(readers) => {
+                let (head, body) = request.into_parts();
+                let limit = readers.limit.as_ref().and_then(|limit| limit(&head));
+                caller.said = Some(Said::by(readers, &head));
+                request = Request::from_parts(head, body);
+                match shared.gate.current_with(limit) {
+                    Ok(policy) => policy,
+                    Err(error) => {
+                        let reply = shared.reply(error.into(), None, request.headers());
+                        let state = State::after(Err(reply), &mut self.inner, request);
+                        return ResponseFuture { state };
+                    }
+                }
+            }
+        };
         if policy.is_immediate {
-            let answer = shared.decide_now(&policy, &caller.view(&request, policy.policy()));
+            let mut verdict = policy.blank_verdict();
+            let view = caller.view(&request, policy.policy());
+            let decided = policy.enforce_now(&view, Mode::Serve, &mut verdict);
+            let answer = shared.answer(decided, &mut verdict, &mut request);
             let state = State::after(answer, &mut self.inner, request);
             return ResponseFuture { state };
         }
         let (head, body) = request.into_parts();
-        let (head, shared) = (Request::from_parts(head, ()), Arc::clone(shared));
+        let (mut head, shared) = (Request::from_parts(head, ()), Arc::clone(shared));
         // This instance is the one that was polled ready, so it goes with the request.
         let spare = self.inner.clone();
         let state = State::Deciding {
             decision: Box::pin(async move {
-                let answer = shared
-                    .decide(&policy, &caller.view(&head, policy.policy()))
-                    .await;
-                (answer, head)
+                let mut verdict = policy.blank_verdict();
+                let view = caller.view(&head, policy.policy());
+                let decided = policy.enforce(&view, Mode::Serve, &mut verdict).await;
+                (shared.answer(decided, &mut verdict, &mut head), head)
             }),
             waiting: Some((std::mem::replace(&mut self.inner, spare), body)),
         };
@@ -88,9 +100,26 @@ where
 /// What the program knows of a request beyond its head.
 struct Caller {
     peer: Option<Address>,
+    said: Option<Said>,
+}
+
+/// What the layer's [`Readers`] returned.
+struct Said {
     /// The outer `None` means that there is no custom key function.
     key: Option<Option<String>>,
     plan: Option<String>,
+    cost: Option<u64>,
+}
+
+impl Said {
+    #[inline]
+    fn by(readers: &Readers, head: &Parts) -> Self {
+        Self {
+            key: readers.key.as_ref().map(|key| key(head)),
+            plan: readers.plan.as_ref().and_then(|plan| plan(head)),
+            cost: readers.cost.as_ref().map(|cost| cost(head)),
+        }
+    }
 }
 
 impl Caller {
@@ -104,39 +133,29 @@ impl Caller {
         {
             view.path = uri.path().as_bytes();
         }
-        view.custom_key = match self.key.as_ref().map(Option::as_deref) {
-            None => CustomKey::NotUsed,
-            Some(None | Some("")) => CustomKey::Missing,
-            Some(Some(key)) => CustomKey::Found(key),
-        };
-        view.custom_plan = self.plan.as_deref();
+        if let Some(said) = &self.said {
+            if let Some(key) = &said.key {
+                view = view.key(key.as_deref());
+            }
+            (view.custom_plan, view.custom_cost) = (said.plan.as_deref(), said.cost);
+        }
         view
     }
 }
 
 impl Shared {
-    async fn decide(&self, policy: &ActivePolicy, request: &HttpRequest<'_>) -> Answer {
-        let mut verdict = policy.blank_verdict();
-        let decided = policy.enforce(request, Mode::Serve, &mut verdict).await;
-        self.answer(decided, &mut verdict, request)
-    }
-
     #[inline(always)]
-    fn decide_now(&self, policy: &ActivePolicy, request: &HttpRequest<'_>) -> Answer {
-        let mut verdict = policy.blank_verdict();
-        let decided = policy.enforce_now(request, Mode::Serve, &mut verdict);
-        self.answer(decided, &mut verdict, request)
-    }
-
-    #[inline(always)]
-    fn answer(
+    fn answer<B>(
         &self,
         decided: Result<(), Error>,
         verdict: &mut Verdict<'_>,
-        request: &HttpRequest<'_>,
+        request: &mut Request<B>,
     ) -> Answer {
         if decided.is_err() || !verdict.is_allowed() {
-            return Err(self.reject(decided, verdict, request));
+            return Err(self.reject(decided, verdict, request.headers()));
+        }
+        if self.shows_decision {
+            show_decision(verdict, request.extensions_mut());
         }
         Ok(match verdict.pending.take() {
             None => Report::Headers(verdict.headers()),
@@ -149,23 +168,37 @@ impl Shared {
         &self,
         decided: Result<(), Error>,
         verdict: &Verdict<'_>,
-        request: &HttpRequest<'_>,
-    ) -> Box<Response<Bytes>> {
-        let rejection = match decided {
-            Ok(()) => verdict.rejection().expect("the request was not allowed"),
-            Err(error) => error.into(),
-        };
-        let headers = request.headers.expect("it is the view of a whole request");
-        Box::new(self.response_to(rejection, headers))
+        request: &HeaderMap,
+    ) -> Box<Reply> {
+        match decided {
+            Ok(()) => {
+                let rejection = verdict.rejection().expect("the request was not allowed");
+                self.reply(rejection, Some(verdict), request)
+            }
+            Err(error) => self.reply(error.into(), None, request),
+        }
     }
 
-    fn response_to(&self, rejection: Rejection, request: &HeaderMap) -> Response<Bytes> {
-        let Some(reject) = &self.reject else {
-            return rejection.into_response_to(request);
-        };
-        let mut response = reject(&rejection);
-        rejection.headers().apply(response.headers_mut());
-        response
+    fn reply(
+        &self,
+        rejection: Rejection,
+        verdict: Option<&Verdict<'_>>,
+        request: &HeaderMap,
+    ) -> Box<Reply> {
+        Box::new(match &self.reject {
+            None => Reply::Ready(rejection.into_response_to(request)),
+            Some(hook) => {
+                let rule = verdict.and_then(Verdict::rejecting_rule);
+                Reply::ForHook(Arc::clone(hook), rejection, rule.cloned())
+            }
+        })
+    }
+}
+
+#[inline(never)]
+fn show_decision(verdict: &Verdict<'_>, extensions: &mut Extensions) {
+    if let Some(decision) = verdict.decision() {
+        extensions.insert(decision);
     }
 }
 
@@ -201,7 +234,7 @@ pin_project! {
             response: Option<Box<S::Response>>,
         },
         Rejected {
-            response: Box<Response<Bytes>>,
+            reply: Box<Reply>,
         },
     }
 }
@@ -221,7 +254,12 @@ impl<S: Service<Request<B>>, B> State<S, B> {
                 response: service.call(request),
                 report,
             },
-            Err(response) => Self::Rejected { response },
+            Err(mut reply) => {
+                if matches!(*reply, Reply::ForHook(..)) {
+                    reply.show_to_hook(request.into_parts().0);
+                }
+                Self::Rejected { reply }
+            }
         }
     }
 
@@ -300,9 +338,9 @@ where
                     response.map(|body| ResponseBody::answered(body, pending))
                 ))
             }
-            Projected::Rejected { response } => Poll::Ready(Ok(
-                std::mem::take(&mut **response).map(ResponseBody::rejected)
-            )),
+            Projected::Rejected { reply } => {
+                Poll::Ready(Ok(ready!(reply.poll(cx)).map(ResponseBody::rejected)))
+            }
             _ => unreachable!("the decision and the service's response have come"),
         }
     }

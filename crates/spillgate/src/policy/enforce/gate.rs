@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::ActivePolicy;
+use super::{ActivePolicy, Admitted, Mode};
 use crate::Store;
 use crate::policy::counts::RejectionWatcher;
 use crate::policy::rules::Policy;
 use crate::policy::rules::rule::Rule;
 use crate::policy::rules::words::list;
+use crate::web::{HttpRequest, Rejection};
 
 /// A policy in force on a store. Clones share the policy and the usage.
 #[derive(Clone)]
@@ -89,6 +90,51 @@ impl Gate {
     #[inline]
     pub fn current(&self) -> Current {
         Current(self.inner.active.load())
+    }
+
+    /// As [`current`](Self::current), with a request's own `limit` in the first rule. With none, a
+    /// rule that was made from a limiter gets the limit that the limiter has now.
+    #[cfg(feature = "tower")]
+    pub(crate) fn current_with(
+        &self,
+        limit: Option<crate::Limit>,
+    ) -> Result<Current, crate::Error> {
+        let current = self.current();
+        let custom = current.policy.rules.first().and_then(|first| {
+            let limit = limit.or_else(|| Some(first.limiter.as_ref()?.limit()))?;
+            (first.limits() != [limit]).then_some(limit)
+        });
+        let Some(limit) = custom else {
+            return Ok(current);
+        };
+        let copy = (current.custom_limits).policy_with(&current, self.store(), limit)?;
+        Ok(Current(Guard::from_inner(copy)))
+    }
+
+    /// Decides a request, for middleware in any framework. If a rule has `max_delay`, this waits
+    /// for the request's turn.
+    ///
+    /// ```
+    /// # use spillgate::{http::HttpRequest, policy::Gate};
+    /// # use {bytes::Bytes, http::{Request, Response}};
+    /// # async fn handler(_: Request<Bytes>) -> Response<Bytes> { Response::default() }
+    /// async fn limit(gate: &Gate, request: Request<Bytes>, peer: std::net::IpAddr) -> Response<Bytes> {
+    ///     let admitted = match gate.admit(&HttpRequest::from_http(&request, Some(peer))).await {
+    ///         Ok(admitted) => admitted,
+    ///         Err(rejection) => return rejection.into_response(),
+    ///     };
+    ///     let mut response = handler(request).await;
+    ///     admitted.finish(response.status(), response.headers_mut()).await;
+    ///     response
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// With the answer to send, if the request may not go ahead or the store fails.
+    pub async fn admit(&self, request: &HttpRequest<'_>) -> Result<Admitted, Rejection> {
+        let policy = self.current();
+        Admitted::by(policy.decide_request(request, Mode::Serve).await?)
     }
 
     /// Puts `policy` in force at once. Requests already being decided finish under the old one.

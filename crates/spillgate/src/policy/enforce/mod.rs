@@ -1,6 +1,9 @@
 //! The decision path. Every way in turns what it was asked into a list of matches ([`input`]), and
 //! gets its [`Verdict`] from [`ActivePolicy::enforce`], which runs the [`steps`].
 
+mod admitted;
+#[cfg(feature = "tower")]
+mod custom_limits;
 mod gate;
 mod input;
 mod mode;
@@ -11,6 +14,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use self::admitted::Admitted;
 pub use self::gate::{Changes, Current, Gate};
 pub use self::input::{Descriptor, EnvoyCall};
 use self::input::{Input, Unfit};
@@ -40,6 +44,8 @@ pub struct ActivePolicy {
     /// No decision ever has to wait: neither for a store, nor for a turn.
     #[cfg(feature = "tower")]
     pub(crate) is_immediate: bool,
+    #[cfg(feature = "tower")]
+    custom_limits: custom_limits::CustomLimits,
 }
 
 /// What one policy hands on to the next.
@@ -73,13 +79,25 @@ impl ActivePolicy {
             Arc::new(new)
         };
         let rules = Vec::from_iter(policy.rules.iter().enumerate().map(activate));
+        let lasting = before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting));
+        Self::of_rules(policy, rules, store, lasting)
+    }
+
+    fn of_rules(
+        policy: Arc<Policy>,
+        rules: Vec<Arc<ActiveRule>>,
+        store: &Store,
+        lasting: Arc<Lasting>,
+    ) -> Self {
         Self {
+            #[cfg(feature = "tower")]
+            custom_limits: custom_limits::CustomLimits::default(),
             #[cfg(feature = "tower")]
             is_immediate: store.is_memory()
                 && !rules.iter().flat_map(|it| &it.tiers).any(|it| it.may_hold),
             rules,
             tickets: Tickets::new(store),
-            lasting: before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting)),
+            lasting,
             policy,
         }
     }

@@ -154,6 +154,14 @@ impl<'e> Verdict<'e> {
         })
     }
 
+    /// Of the rules that rejected the request, the first with the longest wait.
+    #[cfg(feature = "tower")]
+    pub(crate) fn rejecting_rule(&self) -> Option<&'e Arc<ActiveRule>> {
+        let wait = |met: &&Met<'_>| self.decisions_of(met).iter().map(|it| it.retry_after).max();
+        let rejecting = (self.met.iter()).filter(|met| self.outcome_of(met) == Outcome::Rejected);
+        rejecting.rev().max_by_key(wait).map(|met| met.rule)
+    }
+
     #[inline(always)]
     pub(super) fn decisions_of(&self, met: &Met<'_>) -> &[Decision] {
         if met.is_decided {

@@ -112,6 +112,11 @@ impl Policy {
         Self::new(vec![Rule::single(limit, max_delay)], Settings::default())
     }
 
+    #[cfg(feature = "tower")]
+    pub(crate) fn of_limiter(limiter: crate::limiter::Core) -> Self {
+        Self::new(vec![Rule::of_limiter(limiter)], Settings::default())
+    }
+
     /// Sets the peers whose `X-Forwarded-For` is believed.
     #[must_use]
     pub fn with_trusted_proxies(mut self, proxies: impl IntoIterator<Item = Network>) -> Self {

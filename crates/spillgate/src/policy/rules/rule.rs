@@ -12,6 +12,7 @@ use http::header::{COOKIE, HeaderName};
 use super::conditions::Conditions;
 use super::key::{KeySource, KeyText};
 use super::words::{list, span};
+use crate::limiter::Core;
 use crate::web::network::NetworkSet;
 use crate::{Algorithm, Limit};
 
@@ -23,6 +24,8 @@ pub struct Rule {
     pub(crate) name: String,
     /// The user gave only a limit, and so did not choose to share its usage by its name.
     pub(crate) is_unnamed: bool,
+    /// The limiter that the rule was made from, whose usage, bans and pauses it shares.
+    pub(crate) limiter: Option<Core>,
     pub(crate) conditions: Conditions,
     pub(crate) key: Vec<KeySource>,
     pub(crate) rejects_missing_key: bool,
@@ -151,6 +154,7 @@ impl Rule {
         Self {
             name,
             is_unnamed: false,
+            limiter: None,
             conditions: Conditions::default(),
             key: vec![KeySource::Default],
             rejects_missing_key: false,
@@ -177,6 +181,14 @@ impl Rule {
             is_unnamed: true,
             ..Self::new("default".to_owned(), vec![limit])
         }
+    }
+
+    #[cfg(feature = "tower")]
+    pub(crate) fn of_limiter(limiter: Core) -> Self {
+        let name = crate::web::headers::shown_name(limiter.name());
+        let mut rule = Self::new(name.to_owned(), vec![limiter.limit()]);
+        rule.limiter = Some(limiter);
+        rule
     }
 
     /// The rule's name.
@@ -228,9 +240,9 @@ impl Rule {
         self.counted.as_ref().is_none_or(has)
     }
 
-    /// Whether each decision must also ask if the key is banned or paused.
+    /// Whether a decision may also have to ask if the key is banned or paused.
     pub(crate) fn has_blocks(&self) -> bool {
-        self.ban.is_some() || self.longest_pause.is_some()
+        self.ban.is_some() || self.longest_pause.is_some() || self.limiter.is_some()
     }
 
     pub(crate) fn max_delay_of(&self, limit: &Limit) -> Duration {
