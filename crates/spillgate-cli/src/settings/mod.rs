@@ -79,7 +79,7 @@ pub struct PolicySettings {
     #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u8).range(1..=128))]
     ipv6_prefix: Option<u8>,
 
-    /// The most requests held for their turn at once [default: 10000]
+    /// The most requests that wait for their turn at once [default: 10000]
     #[arg(long, value_name = "N")]
     max_held: Option<usize>,
 
@@ -115,7 +115,7 @@ pub struct LimitFlags {
     #[arg(long, value_name = "ZONE")]
     pub timezone: Option<String>,
 
-    /// Hold an excess request this long at most, instead of rejecting it [default: 60s for leaky-bucket, else 0]
+    /// Let an excess request wait this long at most, instead of rejecting it [default: 60s for leaky-bucket, else 0]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub max_delay: Option<Duration>,
 }

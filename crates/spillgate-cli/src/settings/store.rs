@@ -23,11 +23,11 @@ pub struct StoreSettings {
     #[arg(long, value_name = "NAME", default_value = "default")]
     pub namespace: String,
 
-    /// While the store is away: local (each node enforces the limit by itself), share (each keeps to 10% of it, or as in share:25%), allow or deny
+    /// While the store is down: local (each node enforces the limit by itself), share (each keeps to 10% of it, or as in share:25%), allow or deny
     #[arg(long, value_name = "POLICY", default_value = "local")]
     pub on_store_error: OnStoreError,
 
-    /// How long the store may take to answer before it counts as away
+    /// How long the store may take to answer before it counts as down
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = positive_duration)]
     pub store_timeout: Duration,
 

@@ -158,7 +158,7 @@ fn it_follows_reloads_and_says_what_is_wrong() {
     let (nobody_listens, _reserved) = reserve_port();
     let server = Server::with_policy(POLICY, &["--store", &format!("redis://{nobody_listens}")]);
     let browser = Browser::at(&server);
-    browser.await_text("#store", "Away");
+    browser.await_text("#store", "Down");
     browser.type_in("#parts input", "alice\n");
     browser.await_text("#answer", "only what this process knows");
 

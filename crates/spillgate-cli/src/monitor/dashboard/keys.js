@@ -124,7 +124,7 @@ async function lookUp(call) {
   const usage = reset_after > 0 ? `as good as new in ${span(reset_after)}` : "nothing used";
   const lines = [make("p", "", ...standing), make("p", "faint", `${number(remaining)} remaining, ${usage}.`)];
   if (next.degraded) {
-    lines.push(make("p", "bad", "The store is away, so this is only what this process knows."));
+    lines.push(make("p", "bad", "The store is down, so this is only what this process knows."));
   }
   return lines;
 }

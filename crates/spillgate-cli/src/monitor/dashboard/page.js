@@ -58,13 +58,13 @@ function show(status) {
   say(part("keys"), about(store.keys));
   const evicted = store.evictions > 0 ? ` · ${about(store.evictions)} evicted while in use` : "";
   say(part("memory"), `${size(store.bytes)} of ${size(store.max_bytes)}${evicted}`);
-  say(part("store"), store.up ? "Healthy" : "Away", store.up ? "figure good" : "figure bad");
+  say(part("store"), store.up ? "Healthy" : "Down", store.up ? "figure good" : "figure bad");
   say(
     part("store-detail"),
     store.shared ? `${store.name} · ${about(store.errors)} errors` : "In this process",
   );
   warn([
-    ...(store.up ? [] : ["The store is away, so decisions follow the outage policy."]),
+    ...(store.up ? [] : ["The store is down, so decisions follow the outage policy."]),
     ...(status.failing_to_save ? ["The state file cannot be written. The log says why."] : []),
     ...status.failing_reloads.map(
       (file) => `${FILES[file]} could not be reloaded, so the old version is in force. The log says why.`,

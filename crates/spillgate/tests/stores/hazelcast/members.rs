@@ -170,6 +170,20 @@ async fn a_release_that_the_jar_does_not_fit_is_refused() {
     assert!(error.to_string().contains(advice), "{error}");
 }
 
+#[tokio::test]
+#[ignore = "needs Java and Maven: run scripts/test"]
+async fn the_oldest_release_that_fits_counts_exactly() {
+    let mut cluster = Cluster::reserve(1);
+    cluster.use_release("5.6.0");
+    cluster.start_members(&[0]);
+    let store = patient_builder().connect(&cluster.url()).await.unwrap();
+    for algorithm in [SlidingLog, TokenBucket] {
+        let daily = store.limiter("daily", limit(algorithm, "5/day"));
+        assert_eq!(admitted(&daily, "a", 8).await, 5);
+        assert!(!daily.peek("a").await.unwrap().is_degraded());
+    }
+}
+
 pub async fn a_wrong_cluster_name_is_refused(cluster: &Cluster) {
     let url = format!("hazelcast://{}/production", cluster.address(0));
     let error = patient_builder().connect(&url).await.unwrap_err();
