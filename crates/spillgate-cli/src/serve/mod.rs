@@ -111,7 +111,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
 async fn open_store(all: &Settings) -> anyhow::Result<Store> {
     let settings = &all.store;
     let builder = Store::builder()
-            .runtime_never_idles()
+        .runtime_never_idles()
         .namespace(&settings.namespace)
         .on_store_error(settings.on_store_error)
         .timeout(settings.store_timeout)

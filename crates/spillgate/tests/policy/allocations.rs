@@ -70,3 +70,26 @@ fn deciding_allocates_nothing_and_the_headers_once() {
         assert_eq!(allocations(with_headers), 1);
     }
 }
+
+#[cfg(feature = "tower")]
+#[test]
+fn the_layer_allocates_only_its_header_unless_asked_for_the_decision() {
+    use spillgate::http::RateLimitLayer;
+    use tower::{Layer, ServiceExt, service_fn};
+
+    let echo = service_fn(async |request: http::Request<String>| {
+        let mut response = http::Response::new(String::new());
+        *response.headers_mut() = request.into_parts().0.headers;
+        Ok::<_, std::convert::Infallible>(response)
+    });
+    let plain = RateLimitLayer::from(Site::with_rule("limit = '100/s'").gate);
+    for (layer, expected) in [(plain.clone(), 1), (plain.with_decision_extension(), 2)] {
+        let mut requests = Vec::from_iter((0..2).map(|_| {
+            let mut request = crate::layer::get_from(1, "/");
+            request.headers_mut().reserve(4);
+            request
+        }));
+        let call = || drop(now(layer.layer(echo).oneshot(requests.pop().unwrap())));
+        assert_eq!(allocations(call), expected);
+    }
+}
