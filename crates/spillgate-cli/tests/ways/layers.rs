@@ -50,3 +50,13 @@ async fn each_route_counts_apart_and_with_the_same_route_on_other_nodes() {
     assert_eq!(passes(&login, 9).await, 1);
     assert_eq!(passes(&signup, 9).await, 2);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis: run scripts/test"]
+async fn routes_that_each_open_the_store_count_apart() {
+    let redis = redis::Server::start();
+    let search = layer("100/day", &connect(&redis).await);
+    let login = layer("3/day", &connect(&redis).await);
+    assert_eq!(passes(&search, 3).await, 3);
+    assert_eq!(passes(&login, 9).await, 3);
+}

@@ -50,6 +50,16 @@ impl Store {
         self.local.is(&other.local)
     }
 
+    /// Whether both are one store, or were opened on the same servers and namespace.
+    #[cfg(feature = "policy")]
+    pub(crate) fn shares_usage(&self, other: &Self) -> bool {
+        #[cfg(feature = "_shared")]
+        if let (Some(own), Some(other)) = (&self.shared, &other.shared) {
+            return own.place == other.place;
+        }
+        self.is(other)
+    }
+
     /// The digest under which it files a key.
     #[inline(always)]
     #[cfg_attr(not(feature = "_shared"), allow(unused_variables))]

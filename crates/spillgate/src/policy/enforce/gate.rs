@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
+use super::number::Number;
 use super::{ActivePolicy, Admitted, Mode};
 use crate::Store;
 use crate::policy::counts::RejectionWatcher;
@@ -30,42 +31,6 @@ struct Inner {
     number: OnceLock<Number>,
 }
 
-/// Tells apart the gates on one store whose limits have no name: the first, the second, and so on.
-/// Every node that runs the same program makes them in the same order, and so agrees.
-struct Number {
-    store: Store,
-    nth: usize,
-}
-
-static NUMBERS_TAKEN: Mutex<Vec<(Store, usize)>> = Mutex::new(Vec::new());
-
-impl Number {
-    fn take(store: &Store) -> Self {
-        let mut taken = NUMBERS_TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_free = |nth: &usize| !taken.iter().any(|it| it.0.is(store) && it.1 == *nth);
-        let nth = (1..).find(is_free).unwrap_or_default();
-        taken.push((store.clone(), nth));
-        Self {
-            store: store.clone(),
-            nth,
-        }
-    }
-
-    fn usage_name(&self) -> String {
-        match self.nth {
-            1 => "default".to_owned(),
-            nth => format!("default#{nth}"),
-        }
-    }
-}
-
-impl Drop for Number {
-    fn drop(&mut self) {
-        let mut taken = NUMBERS_TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
-        taken.retain(|it| !(it.0.is(&self.store) && it.1 == self.nth));
-    }
-}
-
 impl Gate {
     /// Enforces `policy`, keeping usage in `store`.
     ///
@@ -74,7 +39,11 @@ impl Gate {
     /// nodes, the first such gate shares with the first, the second with the second, and so on.
     pub fn new(policy: Policy, store: Store) -> Self {
         let number = OnceLock::new();
-        let unnamed = || number.get_or_init(|| Number::take(&store)).usage_name();
+        let unnamed = |limit| {
+            number
+                .get_or_init(|| Number::take(&store, limit))
+                .usage_name()
+        };
         let inner = Inner {
             active: ArcSwap::from_pointee(ActivePolicy::new(policy, &store, unnamed, None)),
             number,
@@ -149,7 +118,12 @@ impl Gate {
             .unwrap_or_else(PoisonError::into_inner);
         let old = inner.active.load_full();
         let changes = Changes::between(old.policy(), &policy);
-        let unnamed = || (inner.number.get_or_init(|| Number::take(&inner.store))).usage_name();
+        let unnamed = |limit| {
+            (inner
+                .number
+                .get_or_init(|| Number::take(&inner.store, limit)))
+            .usage_name()
+        };
         let new = ActivePolicy::new(policy, &inner.store, unnamed, Some(&old));
         inner.active.store(new.into());
         changes

@@ -7,6 +7,7 @@ mod custom_limits;
 mod gate;
 mod input;
 mod mode;
+mod number;
 mod steps;
 mod verdict;
 
@@ -31,7 +32,7 @@ use super::rules::words::quoted;
 use super::settle::{self, Settlement, Tickets};
 use super::warnings::{self, Warnings};
 use crate::web::HttpRequest;
-use crate::{Decision, Error, Store, limiter};
+use crate::{Decision, Error, Limit, Store, limiter};
 
 /// A policy in force on a store. [`Gate::current`] lends it.
 ///
@@ -61,7 +62,7 @@ impl ActivePolicy {
     fn new(
         policy: Policy,
         store: &Store,
-        unnamed: impl Fn() -> String,
+        unnamed: impl Fn(Limit) -> String,
         before: Option<&Self>,
     ) -> Self {
         let policy = Arc::new(policy);
@@ -70,7 +71,7 @@ impl ActivePolicy {
                 before.and_then(|it| Some(&it.rules[*it.policy.position_by_name.get(&rule.name)?]));
             let tallies = old.map_or_else(Arc::default, |old| Arc::clone(&old.tallies));
             let usage = if rule.is_unnamed {
-                &unnamed()
+                &unnamed(rule.limits()[0])
             } else {
                 &rule.name
             };

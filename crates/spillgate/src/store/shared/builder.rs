@@ -145,6 +145,9 @@ impl StoreBuilder {
             return Ok(local.into());
         }
         local.stand_in();
+        let digester = Digester::new(&self.secret);
+        #[cfg(feature = "policy")]
+        let place = digester.digest(&(&*url, &*self.namespace));
         let options = self.clone();
         let connect = Box::new(move || options.backend(&url));
         let placement = Placement::new(connect, self.runtime_never_idles)?;
@@ -155,7 +158,9 @@ impl StoreBuilder {
         let shared = SharedStore {
             gatherer,
             remembered: Remembered::new(self.remember_rejections),
-            digester: Digester::new(&self.secret),
+            digester,
+            #[cfg(feature = "policy")]
+            place,
             local: local.clone(),
             leases: Default::default(),
         };

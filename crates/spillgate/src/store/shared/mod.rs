@@ -122,6 +122,9 @@ pub(crate) struct SharedStore {
     gatherer: Arc<Gatherer>,
     remembered: Remembered,
     digester: Digester,
+    /// A digest of its URL, namespace and secret.
+    #[cfg(feature = "policy")]
+    pub place: u128,
     local: MemoryStore,
     leases: OnceLock<Arc<Leases>>,
 }
