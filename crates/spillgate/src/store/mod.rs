@@ -108,6 +108,7 @@ impl Store {
 
     /// Runs `work`, whose steps belong together, to its end even if the caller leaves. In memory it
     /// ends at the first poll.
+    #[cfg(feature = "policy")]
     pub(crate) async fn run_to_the_end<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
