@@ -192,3 +192,51 @@ fn requests_that_a_busy_client_held_back_do_not_leave_together() {
         "it pays for one turn"
     );
 }
+
+#[tokio::test]
+#[cfg(feature = "reqwest")]
+async fn a_reqwest_client_is_paced_and_obeys_retry_after() {
+    use axum::routing::get;
+    use reqwest_middleware::{ClientBuilder, Error, reqwest};
+
+    let busy = async || {
+        (
+            http::StatusCode::TOO_MANY_REQUESTS,
+            [("retry-after", "600")],
+        )
+    };
+    let app = (axum::Router::new().route("/", get(async || ()))).route("/busy", get(busy));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, app).into_future());
+
+    let clock = ManualClock::new();
+    let store = Store::from(MemoryStore::builder().clock(&clock).build());
+    let limiter = store.limiter("out", Limit::token_bucket("4/4s".parse().unwrap()));
+    let pacing = PacingLayer::from(limiter)
+        .with_key(|head| format!("{:?}", head.headers["account"]))
+        .with_cost(|head| *head.extensions.get().unwrap())
+        .with_max_wait(seconds(2));
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let client = ClientBuilder::new(client).with(pacing).build();
+    let call = async |path: &str, account: &str, cost: u64| {
+        let request = client.get(format!("http://{address}{path}"));
+        let request = request.header("account", account).with_extension(cost);
+        match request.send().await {
+            Ok(response) => Ok(response.status().as_u16()),
+            Err(Error::Middleware(error)) => Err(error.downcast::<NoTurn>().unwrap().retry_after()),
+            Err(other) => panic!("{other}"),
+        }
+    };
+
+    assert_eq!(call("/", "a", 4).await, Ok(200));
+    assert_eq!(call("/", "a", 3).await, Err(Some(seconds(1))));
+    assert_eq!(call("/", "b", 5).await, Err(None));
+    let mut waiting = Box::pin(call("/", "a", 2));
+    assert!(poll(waiting.as_mut()).is_pending());
+    clock.advance(seconds(2));
+    assert_eq!(waiting.await, Ok(200));
+
+    assert_eq!(call("/busy", "b", 1).await, Ok(429));
+    assert!(call("/", "b", 1).await.unwrap_err() > Some(seconds(590)));
+}

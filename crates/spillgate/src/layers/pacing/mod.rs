@@ -1,5 +1,8 @@
 //! The tower layer for clients: it paces calls to someone else's service.
 
+#[cfg(feature = "reqwest")]
+mod reqwest;
+
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,11 +10,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response, StatusCode};
 use tower_service::Service;
 
 use crate::web::retry_after::pause_in;
-use crate::{AsyncLimiter, Decision, Limit, Limiter};
+use crate::{AsyncLimiter, Decision, Error, Limit, Limiter, Receipt};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type Read<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
@@ -31,6 +34,8 @@ type Read<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
 ///     .service(http_client);
 /// # Ok::<(), spillgate::Error>(())
 /// ```
+///
+/// With the feature `reqwest` it is also a `reqwest_middleware::Middleware`, for `ClientBuilder::with`.
 ///
 /// The 429 is still returned; put a retry layer outside this one to send the request again. After a
 /// pause, either bucket lets the waiting requests out evenly, and a window no more than its count.
@@ -89,6 +94,30 @@ impl PacingLayer {
         let host = authority.rsplit('@').next().unwrap_or(authority);
         host.to_ascii_lowercase()
     }
+
+    fn cost_of(&self, head: &Parts) -> u64 {
+        self.cost.as_ref().map_or(1, |cost| cost(head))
+    }
+
+    async fn wait_for_turn(
+        &self,
+        key: &str,
+        cost: u64,
+    ) -> Result<Result<Option<Receipt>, NoTurn>, Error> {
+        let request = self.limiter.request(key).cost(cost);
+        Ok(match request.max_wait(self.max_wait).wait().await? {
+            decision if decision.is_allowed() => Ok(decision.receipt()),
+            rejection => Err(NoTurn(rejection)),
+        })
+    }
+
+    /// Pauses the key, if the server's answer asks for that.
+    async fn obey(&self, key: &str, status: StatusCode, headers: &HeaderMap) -> Result<(), Error> {
+        match pause_in(status, headers) {
+            Some(pause) => self.limiter.pause(key, pause.min(self.max_pause)).await,
+            None => Ok(()),
+        }
+    }
 }
 
 impl From<AsyncLimiter> for PacingLayer {
@@ -141,15 +170,9 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let Self { mut inner, layer } = self.clone();
         let (head, body) = request.into_parts();
-        let key = layer.key_of(&head);
-        let cost = layer.cost.as_ref().map_or(1, |cost| cost(&head));
+        let (key, cost) = (layer.key_of(&head), layer.cost_of(&head));
         Box::pin(async move {
-            let turn = layer.limiter.request(&key).cost(cost);
-            let wait_for_turn = async || match turn.max_wait(layer.max_wait).wait().await? {
-                decision if decision.is_allowed() => Ok(decision.receipt()),
-                rejection => Err(BoxError::from(NoTurn(rejection))),
-            };
-            let receipt = wait_for_turn().await?;
+            let receipt = layer.wait_for_turn(&key, cost).await??;
             let mut was_busy = false;
             let ready = std::future::poll_fn(|cx| {
                 let ready = inner.poll_ready(cx).map_err(Into::into);
@@ -161,18 +184,15 @@ where
             if was_busy {
                 if let Some(receipt) = receipt {
                     // Where the store is away, the first turn goes unused.
-                    let _ = turn.refund(receipt).await;
+                    let _ = layer.limiter.request(&key).cost(cost).refund(receipt).await;
                 }
-                wait_for_turn().await?;
+                layer.wait_for_turn(&key, cost).await??;
             }
             let response = inner.call(Request::from_parts(head, body));
             let response = response.await.map_err(Into::into)?;
-            if let Some(pause) = pause_in(response.status(), response.headers()) {
-                layer
-                    .limiter
-                    .pause(&key, pause.min(layer.max_pause))
-                    .await?;
-            }
+            layer
+                .obey(&key, response.status(), response.headers())
+                .await?;
             Ok(response)
         })
     }
