@@ -1,5 +1,7 @@
 //! An exact, fast rate limiter, with five algorithms.
 //!
+//! This allows each user 100 requests a minute:
+//!
 //! ```
 //! use spillgate::{Limit, Limiter};
 //!
@@ -11,20 +13,21 @@
 //! # Ok::<(), spillgate::Error>(())
 //! ```
 //!
+//! A [`Limit`] is a [`Rate`] and the [`Algorithm`] that enforces it. A [`Limiter`] keeps each [`Key`]
+//! to that limit, and answers with a [`Decision`]. Clone the limiter to share it between threads.
+//!
 //! | To | Use |
 //! |---|---|
-//! | Limit within one process | [`Limiter`] |
-//! | Write code that runs on any store | [`Store`] and [`AsyncLimiter`] |
-//! | Choose an algorithm and its options | [`Algorithm`] and [`Limit`] |
-//! | Pace your own calls instead of rejecting them | [`Limiter::wait`] |
-//! | Give a request a cost or a deadline | [`Request`] |
+//! | Share a limit between servers | [`Store`] and [`AsyncLimiter`] |
+//! | Delay calls instead of rejecting them | [`Limiter::wait`] |
+//! | Give a request a cost or a deadline | [`Limiter::request`] |
 //! | Apply several limits, all or nothing | [`Limiter::check_all`] |
-//! | Charge an estimate, or count only failures | [`Reservation`] |
-//! | Block a key that goes over its limit | [`Limiter::with_ban`] |
+//! | Charge an estimate, or count only failures | [`Limiter::reserve`] |
+//! | Ban a key that goes over its limit | [`Limiter::with_ban`] |
 //! | Limit requests in flight | [`Concurrency`] |
 //! | Have a limit that differs by key | [`Limiter::with_limit`] |
-//! | Cap memory, or share the cap between limiters | [`MemoryStore`] |
-//! | Keep usage across restarts | [`StateFile`] |
+//! | Cap memory, or share the cap between limiters | [`store::MemoryStore`] |
+//! | Keep usage across restarts | [`store::StateFile`] |
 //! | Test without sleeping | [`ManualClock`] |
 //!
 //! # Features
@@ -33,11 +36,14 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `redis`, `hazelcast` | Stores that many processes share, on tokio: `Store::connect` and `StoreBuilder` |
+//! | `redis`, `hazelcast` | Stores that many processes share: `Store::connect`, or `Store::connect_blocking` |
 //! | `calendar` | `Limit::calendar`: quotas by the day, week, month or year of a time zone |
+//! | `serde` | Limits and rates as strings in your settings, such as `"100/min"` |
+//! | `stream` | `Request::throttle`, which slows a `Stream` down to a limit |
 //! | `policy` | The modules `policy` and `http`: rules from a file, and deciding HTTP requests by them |
 //! | `tower` | `http::RateLimitLayer`, for axum and hyper, and `http::PacingLayer`, for clients |
 //! | `tonic` | The same layer in a tonic server |
+//! | `reqwest` | `http::PacingLayer` as middleware for a reqwest client |
 
 mod algorithm;
 #[cfg(feature = "calendar")]
