@@ -332,7 +332,7 @@ impl SharedStore {
     }
 
     pub fn run_unattended(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.gatherer.spawn(work);
+        self.gatherer.run_unattended(work);
     }
 
     pub fn block_on<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

@@ -10,7 +10,9 @@ use std::future::pending;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::runtime::{self, Handle, RuntimeFlavor};
 use tokio::task::JoinHandle;
 
@@ -20,6 +22,10 @@ use crate::Error;
 
 /// Starts to connect, on the current runtime.
 pub(super) type Connect = Box<dyn Fn() -> Result<Box<dyn Backend>, Error> + Send + Sync>;
+
+/// A runtime that has not started a task by now is taken to be idle. It leaves time to renew a slot
+/// of the shortest timeout.
+const LATE_START: Duration = Duration::from_millis(50);
 
 thread_local! {
     static IS_OWN_THREAD: Cell<bool> = const { Cell::new(false) };
@@ -196,8 +202,26 @@ impl Gatherer {
         }
     }
 
-    /// Starts a task that nobody waits for. The library's timers do that from their own threads,
-    /// which is no reason to move a store whose runtime is still there.
+    /// Runs `work`, such as the renewal of a slot, even if the first runtime idles. The library's
+    /// timers ask for that from their own threads, so only a late start is a reason to move.
+    pub fn run_unattended(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let Some(Ok(standby)) = (!self.placement.serves_caller()).then(own_runtime) else {
+            return drop(self.spawn(work));
+        };
+        let work = Arc::new(Mutex::new(Some(work)));
+        let take = move || work.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let (this, take_first) = (self.clone(), take.clone());
+        self.spawn(async move { OptionFuture::from(take_first()).await });
+        standby.spawn(async move {
+            tokio::time::sleep(LATE_START).await;
+            if let Some(work) = take() {
+                let _ = this.move_to_own_thread();
+                work.await;
+            }
+        });
+    }
+
+    /// Starts a task where the store is now.
     pub fn spawn<T: Send + 'static>(
         self: &Arc<Self>,
         task: impl Future<Output = T> + Send + 'static,

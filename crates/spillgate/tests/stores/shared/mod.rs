@@ -55,6 +55,7 @@ macro_rules! shared_suite {
                 a_store_outlives_its_runtime
                 a_call_left_on_an_idle_runtime_holds_nobody_up
                 leases_go_on_while_the_first_runtime_idles
+                a_slot_is_renewed_while_the_first_runtime_idles
                 blocking_calls_need_no_runtime
                 blocking_calls_work_within_the_stores_runtime
                 any_executor_can_open_a_store_and_set_a_deadline

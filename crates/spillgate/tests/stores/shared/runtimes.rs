@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
 use spillgate::Algorithm::*;
-use spillgate::{AsyncLimiter, Decision, Error, Store};
+use spillgate::{AsyncLimiter, Decision, Error, ManualClock, Store};
 use tokio::runtime::{Builder, Runtime};
 
 use super::outages::{Stoppable, eventually, hasty_builder, until_healthy};
 use super::patient_builder;
-use crate::bed::{admitted, limit};
+use crate::bed::{START, admitted, limit, secs};
 
 /// Runs `test` outside any runtime, and fails where it would hang.
 #[track_caller]
@@ -101,6 +101,24 @@ pub async fn leases_go_on_while_the_first_runtime_idles(url: &str) {
         single_threaded().block_on(eventually("a lease is used", async || {
             admitted(&leased, "a", 1).await == 1 && stats().leased > 0
         }));
+    });
+}
+
+pub async fn a_slot_is_renewed_while_the_first_runtime_idles(url: &str) {
+    on_a_plain_thread(url, |url| {
+        let (first, clock) = (single_threaded(), ManualClock::at(START));
+        let store = first.block_on(patient_builder().clock(&clock).connect(url));
+        let store = store.unwrap();
+        let one = store.concurrency("one", 1);
+        let _slot = first.block_on(one.acquire("a")).unwrap().unwrap();
+        let calls = || store.shared_stats().unwrap().calls;
+        let before = calls();
+        clock.advance(secs(11.0));
+        single_threaded().block_on(eventually("it is renewed", async || calls() > before));
+        assert_eq!(store.block_on(one.available("a")).unwrap(), 0);
+        // Past the timeout of 30 s.
+        clock.advance(secs(25.0));
+        assert_eq!(store.block_on(one.available("a")).unwrap(), 0);
     });
 }
 

@@ -187,8 +187,10 @@ impl Gatherer {
     fn submit(self: &Arc<Self>, index: usize, submission: Submission) {
         if let Err(cause) = self.serve_caller() {
             // It is not kept to send later, since no task would run to send it.
-            let failed = NoAnswer::Failed(Failure::Unavailable(cause));
-            return drop(submission.caller.map(|caller| caller.send(Err(failed))));
+            if let Some(caller) = submission.caller {
+                let _ = caller.send(Err(NoAnswer::Failed(Failure::Unavailable(cause))));
+            }
+            return;
         }
         let mut lane = self.lane(index);
         if let Some(failure) = lane.failure.clone() {
