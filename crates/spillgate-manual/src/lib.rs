@@ -8,3 +8,7 @@ struct Budgets;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/library.md")]
 struct Library;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tower.md")]
+struct Tower;

@@ -12,8 +12,7 @@ use crate::{Error, Limit};
 
 /// A rule written in Rust, for [`Policy::from_rules`], which checks it.
 ///
-/// Each method sets the policy file's field of the same name. A method that says "adds" can be
-/// called several times.
+/// The methods follow the policy file's fields. One that says "adds" can be called several times.
 ///
 /// ```
 /// use std::time::Duration;
