@@ -230,10 +230,13 @@ fn a_handler_can_return_a_rejection() {
 fn middleware_of_any_framework_gets_keys_plans_costs_and_slots() {
     let site = Site::with_rule("limit = '4/h'\nplans.pro = '6/h'\nconcurrency = 1");
     let sent = request("/");
-    let admit = |key| now(site.gate.admit(&sent.view().key(key).plan("pro").cost(3)));
+    let admit = |key| {
+        let request = sent.view().key(key).plan("pro").cost(3);
+        now(site.gate.admit(&request)).map_err(|rejection| rejection.status())
+    };
     for left in [3, 0] {
         let admitted = admit(Some("ann")).unwrap();
-        assert_eq!(admit(Some("ann")).unwrap_err().status(), 429);
+        assert_eq!(admit(Some("ann")).unwrap_err(), 429);
         let mut response = Response::new(());
         now(admitted.finish(StatusCode::OK, response.headers_mut()));
         assert_has(

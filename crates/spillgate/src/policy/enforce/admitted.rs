@@ -5,7 +5,7 @@ use http::{HeaderMap, StatusCode};
 use super::Verdict;
 use crate::Decision;
 use crate::policy::settle::Pending;
-use crate::web::{RateLimitHeaders, Rejection};
+use crate::web::RateLimitHeaders;
 
 /// A request that [`Gate::admit`](super::Gate::admit) has let through.
 ///
@@ -19,14 +19,11 @@ pub struct Admitted {
 }
 
 impl Admitted {
-    pub(super) fn by(mut verdict: Verdict<'_>) -> Result<Self, Rejection> {
-        match verdict.rejection() {
-            Some(rejection) => Err(rejection),
-            None => Ok(Self {
-                decision: verdict.decision(),
-                headers: verdict.headers(),
-                pending: verdict.take_pending(),
-            }),
+    pub(super) fn by(mut verdict: Verdict<'_>) -> Self {
+        Self {
+            decision: verdict.decision(),
+            headers: verdict.headers(),
+            pending: verdict.take_pending(),
         }
     }
 

@@ -103,7 +103,11 @@ impl Gate {
     /// With the answer to send, if the request may not go ahead or the store fails.
     pub async fn admit(&self, request: &HttpRequest<'_>) -> Result<Admitted, Rejection> {
         let policy = self.current();
-        Admitted::by(policy.decide_request(request, Mode::Serve).await?)
+        let verdict = policy.decide_request(request, Mode::Serve).await?;
+        match verdict.rejection() {
+            Some(rejection) => Err(rejection),
+            None => Ok(Admitted::by(verdict)),
+        }
     }
 
     /// Puts `policy` in force at once. Requests already being decided finish under the old one.
