@@ -13,7 +13,8 @@ use super::rules::rule::Rule;
 use super::rules::words::span;
 use super::rules::{Policy, Settings};
 use crate::limiter::Core;
-use crate::web::headers::{self, StateItem, whole_seconds};
+use crate::web::headers::{self, Heading, Standard, whole_seconds};
+use crate::web::state_item::StateItem;
 use crate::web::{HeaderStyle, RateLimitHeaders, rejection};
 use crate::{Decision, Limit, Store};
 
@@ -53,6 +54,7 @@ pub(crate) struct ActiveLimit {
     pub(crate) label: String,
     /// Its item in `RateLimit-Policy`.
     policy_item: HeaderValue,
+    heading: Option<&'static Heading>,
     /// The body of a rejection by this limit alone.
     pub(crate) rejection_body: Bytes,
 }
@@ -92,10 +94,7 @@ impl ActiveRule {
             index,
             tiers: tiers
                 .map(|(position, it)| ActiveTier::new(rule, &origin, position, it))
-                .map(|tier| ActiveTier {
-                    policy_header: headers::lasting(tier.policy_header),
-                    ..tier
-                })
+                .map(ActiveTier::with_headings)
                 .collect(),
             needs_answer: rule.needs_answer(),
             needs_ticket: rule.needs_ticket(),
@@ -191,6 +190,13 @@ impl ActiveRule {
 }
 
 impl ActiveTier {
+    fn with_headings(mut self) -> Self {
+        if let [only] = &mut self.limits[..] {
+            only.heading = Heading::lasting(&only.label, &only.limit);
+        }
+        self
+    }
+
     fn new(rule: &Rule, origin: &Core, position: usize, limits: &[Limit]) -> Self {
         let activate = |&limit: &Limit| {
             let label = match limits {
@@ -202,6 +208,7 @@ impl ActiveTier {
                 limit,
                 max_delay: rule.max_delay_of(&limit),
                 policy_item: headers::policy_item(&label, &limit),
+                heading: None,
                 rejection_body: rejection::quota_body(&[&label], true),
                 label,
             }
@@ -246,17 +253,18 @@ pub(crate) fn report(
         .unwrap_or(0);
     RateLimitHeaders {
         standard: match standings {
-            _ if !has_standard => None,
-            [] => None,
-            [(limit, decision)] => {
-                let state = headers::value(StateItem::new(&limit.label, decision).as_ref());
-                Some((
-                    state,
-                    tier.map_or(&limit.policy_item, |it| &it.policy_header)
-                        .clone(),
-                ))
-            }
-            _ => Some(standard_headers(standings, tier)),
+            _ if !has_standard => Standard::None,
+            [] => Standard::None,
+            [
+                (
+                    ActiveLimit {
+                        heading: Some(heading),
+                        ..
+                    },
+                    decision,
+                ),
+            ] => Standard::Unwritten(heading, decision.remaining, decision.next_unit_after),
+            _ => Standard::Written(standard_headers(standings, tier).into()),
         },
         legacy: if has_legacy {
             legacy_headers(standings)
@@ -274,7 +282,8 @@ fn standard_headers(
     tier: Option<&ActiveTier>,
 ) -> (HeaderValue, HeaderValue) {
     let standings = distinct(standings);
-    let states = (standings.iter()).map(|(limit, decision)| StateItem::new(&limit.label, decision));
+    let states = (standings.iter())
+        .map(|(limit, it)| StateItem::new(&limit.label, it.remaining, it.next_unit_after));
     let policies = standings.iter().map(|(limit, _)| &limit.policy_item);
     let policy = tier.map_or_else(|| headers::join(policies), |it| it.policy_header.clone());
     (headers::join(states), policy)

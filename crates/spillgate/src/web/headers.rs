@@ -1,6 +1,6 @@
 //! `RateLimit`, `RateLimit-Policy`, `Retry-After` and `X-RateLimit-*`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::{Mutex, PoisonError};
@@ -9,6 +9,7 @@ use std::time::Duration;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
+use super::state_item::StateItem;
 use crate::limit::choose;
 use crate::{Decision, Error, Limit};
 
@@ -57,10 +58,19 @@ impl fmt::Display for HeaderStyle {
 /// The headers that report one verdict, ready to go on a response.
 #[derive(Clone, Debug, Default)]
 pub struct RateLimitHeaders {
-    /// `RateLimit` and `RateLimit-Policy`.
-    pub(crate) standard: Option<(HeaderValue, HeaderValue)>,
+    pub(crate) standard: Standard,
     pub(crate) legacy: Option<Box<[u64; 3]>>,
     pub(crate) retry_after: Option<Duration>,
+}
+
+/// `RateLimit` and `RateLimit-Policy`. It is small, since a framework moves it about in a future.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Standard {
+    #[default]
+    None,
+    /// One limit, what remains of it, and the microseconds until more does.
+    Unwritten(&'static Heading, u64, u64),
+    Written(Box<(HeaderValue, HeaderValue)>),
 }
 
 impl RateLimitHeaders {
@@ -68,9 +78,10 @@ impl RateLimitHeaders {
     /// that could not be a rule's is shown as `default`.
     pub fn from_decision(decision: &Decision, name: &str, limit: Limit) -> Self {
         let label = label(name);
-        let state = value(StateItem::new(&label, decision).as_ref());
+        let state =
+            value(StateItem::new(&label, decision.remaining, decision.next_unit_after).as_ref());
         Self {
-            standard: Some((state, policy_item(&label, &limit))),
+            standard: Standard::Written(Box::new((state, policy_item(&label, &limit)))),
             legacy: None,
             retry_after: decision.retry_after().filter(|wait| !wait.is_zero()),
         }
@@ -82,9 +93,17 @@ impl RateLimitHeaders {
     /// `X-RateLimit-*` can tell of only one limit: the one that has less left, or else ours.
     #[inline(always)]
     pub fn apply(self, headers: &mut HeaderMap) {
-        if let Some((state, policy)) = self.standard {
-            headers.append(RATE_LIMIT_POLICY, policy);
-            headers.append(RATE_LIMIT, state);
+        match self.standard {
+            Standard::None => {}
+            Standard::Unwritten(heading, remaining, wait) => {
+                let state = StateItem::new(heading.label, remaining, wait);
+                headers.append(RATE_LIMIT_POLICY, heading.policy.clone());
+                headers.append(RATE_LIMIT, value(state.as_ref()));
+            }
+            Standard::Written(values) => {
+                headers.append(RATE_LIMIT_POLICY, values.1);
+                headers.append(RATE_LIMIT, values.0);
+            }
         }
         if let Some(numbers) = self.legacy
             && !has_less_left(headers, numbers[1])
@@ -169,94 +188,25 @@ pub(crate) fn value(text: &[u8]) -> HeaderValue {
     HeaderValue::from_bytes(text).expect("rule names are printable ASCII")
 }
 
-/// One limit in `RateLimit`. Every request makes one, so it is built from copies of a fixed size,
-/// which cost far less than the general kind.
-pub(crate) struct StateItem {
-    /// Room for the longest rule name and period, and four parameters.
-    text: [u8; 160],
-    length: usize,
+/// What the headers say of one limit, whatever the decision.
+#[derive(Debug)]
+pub(crate) struct Heading {
+    label: &'static str,
+    policy: HeaderValue,
 }
 
-impl StateItem {
-    /// Draft 12 renamed `r` and `t` to `a` and `w`. Readers skip what they do not know, so sending
-    /// both serves old and new.
-    #[inline(always)]
-    pub(crate) fn new(label: &str, decision: &Decision) -> Self {
-        let mut item = Self {
-            text: [0; 160],
-            length: label.len(),
-        };
-        item.text[..label.len()].copy_from_slice(label.as_bytes());
-        let available = digits(decision.remaining);
-        let window = digits(decision.next_unit_after.div_ceil(1_000_000));
-        for (name, (digits, count)) in [
-            (b'a', available),
-            (b'w', window),
-            (b'r', available),
-            (b't', window),
-        ] {
-            let parameter = digits << 24 | u128::from(u32::from_le_bytes([b';', name, b'=', 0]));
-            item.text[item.length..][..16].copy_from_slice(&parameter.to_le_bytes());
-            item.length += 3 + count;
+impl Heading {
+    /// One that is kept for good. A response can then refer to it with no atomic count, which all
+    /// the threads that serve requests would fight over. `None` once about a mebibyte is kept.
+    pub fn lasting(label: &str, limit: &Limit) -> Option<&'static Self> {
+        static KEPT: Mutex<BTreeMap<&str, &Heading>> = Mutex::new(BTreeMap::new());
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = policy_text(label, limit);
+        if !kept.contains_key(&*text) && kept.len() < 4096 {
+            let text: &'static str = text.clone().leak();
+            let (label, policy) = (&text[..label.len()], HeaderValue::from_static(text));
+            kept.insert(text, Box::leak(Box::new(Self { label, policy })));
         }
-        item
-    }
-}
-
-impl AsRef<[u8]> for StateItem {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        &self.text[..self.length]
-    }
-}
-
-/// Up to 13 decimal digits, the first in the lowest byte, and how many there are.
-#[inline(always)]
-fn digits(number: u64) -> (u128, usize) {
-    /// Splits the number in halves, quarters and digits, all of a kind with one multiplication.
-    #[inline(always)]
-    fn eight(number: u64) -> u64 {
-        let fours = (number / 10_000) | (number % 10_000) << 32;
-        let hundreds = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
-        let twos = hundreds | (fours - hundreds * 100) << 16;
-        let tens = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
-        tens | (twos - tens * 10) << 8
-    }
-    let number = number.min(Limit::MAX_COUNT);
-    let (high, low) = (number / 100_000_000, number % 100_000_000);
-    let high = if high == 0 { 0 } else { eight(high) };
-    let sixteen = u128::from(high) | u128::from(eight(low)) << 64;
-    let zeros = (sixteen.trailing_zeros() / 8).min(15);
-    let text = sixteen | u128::from_le_bytes([b'0'; 16]);
-    (text >> (8 * zeros), 16 - zeros as usize)
-}
-
-/// The same value, kept for good. A copy of any other takes an atomic count, which all the threads
-/// that serve requests would fight over. Reloads cannot make this more than about a mebibyte.
-pub(crate) fn lasting(value: HeaderValue) -> HeaderValue {
-    static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
-    let text = value.to_str().expect("rule names are printable ASCII");
-    if !kept.contains(text) && kept.len() < 4096 && text.len() <= 256 {
-        kept.insert(text.to_owned().leak());
-    }
-    let known = kept.get(text).map(|it| HeaderValue::from_static(it));
-    known.unwrap_or(value)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn digits_spell_numbers_of_every_length() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let around_powers = (0..12).flat_map(|it| [10u64.pow(it) - 1, 10u64.pow(it)]);
-        let others = (0..20_000).map(|it| random.u64(..=10u64.pow(it % 13)));
-        for number in (0..10_000).chain(around_powers).chain(others) {
-            let (digits, count) = super::digits(number);
-            assert_eq!(
-                digits.to_le_bytes()[..count],
-                *number.to_string().as_bytes()
-            );
-        }
+        kept.get(&*text).copied()
     }
 }

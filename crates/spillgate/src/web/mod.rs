@@ -9,6 +9,7 @@ pub(crate) mod network;
 pub(crate) mod rejection;
 pub(crate) mod request;
 pub(crate) mod retry_after;
+pub(crate) mod state_item;
 pub(crate) mod translated;
 
 pub(crate) use self::address::Address;

@@ -52,7 +52,6 @@ use crate::{AsyncLimiter, Limit, Limiter, Store};
 pub struct RateLimitLayer {
     // Frameworks clone a service for each request, so that must cost one count and no more.
     shared: Arc<Shared>,
-    peer: Option<Address>,
 }
 
 type Read<T> = Option<Arc<dyn Fn(&Parts) -> T + Send + Sync>>;
@@ -64,6 +63,7 @@ struct Shared {
     readers: Option<Readers>,
     reject: Option<Hook>,
     shows_decision: bool,
+    peer: Option<Address>,
 }
 
 /// The program's functions that read a request.
@@ -171,10 +171,9 @@ impl RateLimitLayer {
     /// loop.
     #[must_use]
     pub fn for_peer(&self, peer: IpAddr) -> Self {
-        Self {
-            shared: Arc::clone(&self.shared),
-            peer: Some(peer.into()),
-        }
+        let mut layer = self.clone();
+        Arc::make_mut(&mut layer.shared).peer = Some(peer.into());
+        layer
     }
 
     /// The gate that decides, for [`Gate::reload`] and for counts.
@@ -184,18 +183,20 @@ impl RateLimitLayer {
 
     #[inline(always)]
     fn peer_of(&self, extensions: &Extensions) -> Option<Address> {
-        self.peer.or_else(|| {
-            let from_axum = extensions.get::<ConnectInfo<SocketAddr>>();
-            let address = from_axum.map(|info| info.0);
-            #[cfg(feature = "tonic")]
-            let address = address.or_else(|| {
-                let from_tonic = extensions.get::<tonic::transport::server::TcpConnectInfo>();
-                from_tonic?.remote_addr()
-            });
-            let address = address.or_else(|| extensions.get::<SocketAddr>().copied());
-            let address = address.or_else(|| Some(extensions.get::<MockConnectInfo<_>>()?.0));
-            address.map(|address| address.ip().into())
-        })
+        if self.shared.peer.is_some() {
+            return self.shared.peer;
+        }
+        if let Some(ConnectInfo::<SocketAddr>(address)) = extensions.get() {
+            return Some(address.ip().into());
+        }
+        #[cfg(feature = "tonic")]
+        if let Some(address) = (extensions.get::<tonic::transport::server::TcpConnectInfo>())
+            .and_then(|info| info.remote_addr())
+        {
+            return Some(address.ip().into());
+        }
+        let mocked = || Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0);
+        Some(extensions.get().or_else(mocked)?.ip().into())
     }
 }
 
@@ -206,10 +207,10 @@ impl From<Gate> for RateLimitLayer {
             readers: None,
             reject: None,
             shows_decision: false,
+            peer: None,
         };
         Self {
             shared: Arc::new(shared),
-            peer: None,
         }
     }
 }
