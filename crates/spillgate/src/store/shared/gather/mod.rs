@@ -415,7 +415,7 @@ impl Gatherer {
         if !already_open {
             if self.lanes_down.fetch_add(1, Relaxed) == 0 {
                 let cause = Error::from(failure.clone());
-                tracing::warn!("the store is away, so decisions follow the outage policy: {cause}");
+                tracing::warn!("the store is down, so decisions follow the outage policy: {cause}");
             }
             self.spawn(probe(Arc::downgrade(self), index));
         }
