@@ -76,7 +76,8 @@ final class Partition {
     } catch (ReflectiveOperationException | LinkageError missing) {
       return "spillgate-hazelcast.jar does not fit Hazelcast "
           + BuildInfoProvider.getBuildInfo().getVersion()
-          + ": run Hazelcast 5.6 or 5.7 on every member, or a version of Spillgate that supports this one";
+          + ": run Hazelcast 5.6 or 5.7 on every member,"
+          + " or a version of Spillgate that supports this one";
     }
   }
 
