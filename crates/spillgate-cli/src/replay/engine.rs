@@ -1,17 +1,15 @@
 //! Runs a policy over the traffic: the server's own code and store, on the log's clock.
 
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use smallvec::SmallVec;
 use spillgate::Decision;
-use spillgate::policy::{ActivePolicy, Call, Gate, Mode, Outcome, Policy, Rule};
+use spillgate::policy::{ActivePolicy, Gate, Logged, Outcome, Policy, Rule};
 use tracing::subscriber::{NoSubscriber, set_default};
 
 use super::stage::Stage;
-use super::traffic::{Charge, Event, Kinds, PART_SEPARATOR, Standing, Traffic};
+use super::traffic::{Charge, Event, Kinds, PART_SEPARATOR, Traffic};
 
 /// What became of one request.
 pub struct Ruling<'a> {
@@ -122,106 +120,39 @@ fn enforce<'a>(
     event: &'a Event,
     outcomes: &'a mut Vec<Outcome>,
 ) -> anyhow::Result<Ruling<'a>> {
-    outcomes.clear();
     let charges = kinds.charges(event.kind);
-    let (is_allowed, decision) = match charges {
-        [only] if only.standing == Standing::Counted && !only.has_parts => {
-            let key = [kinds.key(only.rule as usize, only.client)];
-            decide(
-                active,
-                &[call(active.policy(), kinds, event, only, &key)],
-                outcomes,
-            )?
-        }
-        _ => decide_several(active, kinds, event, outcomes)?,
+    let key_of = |charge: &Charge| kinds.key(charge.rule as usize, charge.client);
+    let logged = |charge: &Charge, key| Logged {
+        rule: charge.rule as usize,
+        key,
+        cost: event.cost_under(charge),
+        plan: kinds.plan(charge),
+        standing: charge.standing,
     };
+    let (key, keys): ([&str; 1], SmallVec<[SmallVec<[&str; 2]>; 4]>);
+    let verdict = match charges {
+        [only] if !only.has_parts => {
+            key = [key_of(only)];
+            active.decide_logged(&[logged(only, &key[..])])?
+        }
+        _ => {
+            keys = (charges
+                .iter()
+                .map(|it| key_of(it).split(PART_SEPARATOR).collect()))
+            .collect();
+            let matches = charges.iter().zip(&keys).map(|(it, key)| logged(it, key));
+            active.decide_logged(&SmallVec::<[_; 4]>::from_iter(matches))?
+        }
+    };
+    outcomes.clear();
+    outcomes.extend(verdict.rules().map(|rule| rule.outcome));
     Ok(Ruling {
         event,
         charges,
         outcomes,
-        is_allowed,
-        decision,
+        is_allowed: verdict.is_allowed(),
+        decision: verdict.decision(),
     })
-}
-
-#[inline]
-fn call<'a>(
-    policy: &'a Policy,
-    kinds: &'a Kinds,
-    event: &Event,
-    charge: &Charge,
-    key: &'a [&'a str],
-) -> Call<'a> {
-    Call {
-        rule: policy.rules()[charge.rule as usize].name(),
-        key,
-        cost: Some(event.cost_under(charge)),
-        plan: kinds.plan(charge),
-    }
-}
-
-#[inline(always)]
-fn decide(
-    active: &ActivePolicy,
-    calls: &[Call<'_>],
-    outcomes: &mut Vec<Outcome>,
-) -> anyhow::Result<(bool, Option<Decision>)> {
-    let verdict = ready(active.decide(calls, Mode::Book))?;
-    outcomes.extend(verdict.rules().map(|rule| rule.outcome));
-    Ok((verdict.is_allowed(), verdict.decision()))
-}
-
-/// Decides a request of any kind. Exemptions and refusals were settled when it was matched.
-fn decide_several(
-    active: &ActivePolicy,
-    kinds: &Kinds,
-    event: &Event,
-    outcomes: &mut Vec<Outcome>,
-) -> anyhow::Result<(bool, Option<Decision>)> {
-    let (policy, charges) = (active.policy(), kinds.charges(event.kind));
-    let is_shadow = |charge: &Charge| policy.rules()[charge.rule as usize].is_shadow();
-    let counted = || {
-        charges
-            .iter()
-            .filter(|charge| charge.standing == Standing::Counted)
-    };
-    let answer = if charges
-        .iter()
-        .any(|charge| charge.standing == Standing::Refusing && !is_shadow(charge))
-    {
-        outcomes.extend(counted().map(|_| Outcome::Uncharged));
-        (false, None)
-    } else {
-        let parts = |charge: &Charge| {
-            kinds
-                .key(charge.rule as usize, charge.client)
-                .split(PART_SEPARATOR)
-                .collect()
-        };
-        let keys: SmallVec<[SmallVec<[&str; 2]>; 4]> = counted().map(parts).collect();
-        let calls = counted()
-            .zip(&keys)
-            .map(|(charge, key)| call(policy, kinds, event, charge, key));
-        decide(active, &calls.collect::<SmallVec<[_; 4]>>(), outcomes)?
-    };
-    for (at, charge) in charges.iter().enumerate() {
-        match charge.standing {
-            Standing::Counted => {}
-            Standing::Exempt => outcomes.insert(at, Outcome::Exempt),
-            Standing::Refusing if is_shadow(charge) => outcomes.insert(at, Outcome::ShadowRejected),
-            Standing::Refusing => outcomes.insert(at, Outcome::Rejected),
-        }
-    }
-    Ok(answer)
-}
-
-/// The answer of a call to a memory store, which never waits.
-#[inline(always)]
-pub fn ready<T>(call: impl Future<Output = T>) -> T {
-    match pin!(call).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(answer) => answer,
-        Poll::Pending => unreachable!("a memory store answers at the first poll"),
-    }
 }
 
 #[inline]

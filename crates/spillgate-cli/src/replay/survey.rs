@@ -3,9 +3,10 @@
 use std::hint::select_unpredictable;
 
 use indicatif::ProgressBar;
+use spillgate::policy::Standing;
 
 use super::gauges::{PeakRate, Window};
-use super::traffic::{Standing, Traffic};
+use super::traffic::Traffic;
 
 pub struct Survey {
     pub rules: Vec<Demand>,

@@ -62,7 +62,7 @@ pub use self::{
     active::ActiveRule,
     enforce::{Descriptor, EnvoyCall},
     file::PolicyFile,
-    matching::{Call, Hits, Match, explain},
+    matching::{Call, Hits, Logged, Match, Standing, explain},
     rules::descriptors::DescriptorEntry,
     rules::rule::Needs,
     settle::Settlement,

@@ -1,9 +1,9 @@
 //! The kinds of request in a log, and the clients of each rule.
 
-use spillgate::policy::Policy;
+use spillgate::policy::{Policy, Standing};
 
 use super::interner::{Interner, Texts};
-use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, NO_KEY, Standing};
+use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, NO_KEY};
 
 /// Joins the parts of a key. It is escaped within them.
 pub const PART_SEPARATOR: char = '\x1f';

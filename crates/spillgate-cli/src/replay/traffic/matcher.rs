@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
-use spillgate::policy::{HttpRequest, Match, Policy};
+use spillgate::policy::{HttpRequest, Match, Policy, Standing};
 
 use super::catalogue::PART_SEPARATOR;
 use super::timeline::{put_number, take_number};
@@ -30,15 +30,6 @@ const STAND_IN: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 254);
 const STAND_IN_TEXT: &[u8] = b"255.255.255.254";
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-
-/// What part a rule takes in the decision.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
-    Counted,
-    Exempt,
-    /// It turns the request away whatever the quota, or would if it were not a shadow rule.
-    Refusing,
-}
 
 /// One rule of a signature.
 pub struct Met<'a> {

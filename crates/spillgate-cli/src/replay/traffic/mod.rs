@@ -12,7 +12,7 @@ mod timeline;
 use std::sync::Mutex;
 
 pub use self::catalogue::{Catalogue, Charge, Kinds, PART_SEPARATOR};
-pub use self::matcher::{Gaps, Matcher, Standing};
+pub use self::matcher::{Gaps, Matcher};
 pub use self::timeline::{Event, Run, Timeline};
 use super::input::{Entry, Unreadable};
 use super::threads::lock;

@@ -8,7 +8,7 @@ use super::{ActivePolicy, Mode};
 use crate::Error;
 use crate::limiter::MAX_REQUESTS;
 use crate::policy::active::ActiveRule;
-use crate::policy::matching::{Call, Hits, Match, each_match_of_descriptor};
+use crate::policy::matching::{Call, Hits, Logged, Match, each_match_of_descriptor};
 use crate::policy::rules::descriptors::DescriptorEntry;
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::Tier;
@@ -88,6 +88,21 @@ impl<'e, K: AsRef<str>> Input<'e> for [Call<'_, K>] {
                 ))));
             }
             visit(rule, &met);
+        }
+        Ok(())
+    }
+}
+
+impl<'e> Input<'e> for [Logged<'_>] {
+    #[inline(always)]
+    fn each_match(
+        &self,
+        policy: &'e ActivePolicy,
+        _: Mode,
+        mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
+    ) -> Result<(), Unfit> {
+        for logged in self {
+            visit(&policy.rules[logged.rule], &logged.resolve(&policy.policy));
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ use self::steps::Asks;
 pub use self::verdict::{RuleVerdict, Verdict};
 use super::active::ActiveRule;
 use super::counts::{Counts, Outcome, RejectionWatcher};
-use super::matching::{Call, Charge};
+use super::matching::{Call, Charge, Logged};
 use super::rules::Policy;
 use super::rules::descriptors::DescriptorEntry;
 use super::rules::rule::{Rule, Tier};
@@ -161,8 +161,7 @@ impl ActivePolicy {
         Ok(())
     }
 
-    /// [`enforce`](Self::enforce) outside a future, for a policy that `is_immediate`.
-    #[cfg(feature = "tower")]
+    /// [`enforce`](Self::enforce) outside a future, where neither a store nor a turn is waited for.
     #[inline(always)]
     pub(crate) fn enforce_now<'e>(
         &'e self,
@@ -279,7 +278,7 @@ impl ActivePolicy {
     }
 }
 
-/// What the decision API and Envoy's service ask.
+/// What the decision API, Envoy's service and replay ask.
 #[doc(hidden)]
 impl ActivePolicy {
     /// Decides `calls` as one: all are charged, or none.
@@ -295,6 +294,18 @@ impl ActivePolicy {
         mode: Mode,
     ) -> impl Future<Output = Result<Verdict<'_>, Error>> {
         self.verdict_on(calls, mode, false)
+    }
+
+    /// Decides a request from a log, on a memory store. It reports any delay, and does not wait.
+    ///
+    /// # Errors
+    ///
+    /// If the request meets two leaky buckets or over 64 limits.
+    #[inline(always)]
+    pub fn decide_logged(&self, matches: &[Logged<'_>]) -> Result<Verdict<'_>, Error> {
+        let mut verdict = self.blank_verdict();
+        self.enforce_now(matches, Mode::Book, &mut verdict)?;
+        Ok(verdict)
     }
 
     /// Decides a call from Envoy, whose request never waits for a turn.

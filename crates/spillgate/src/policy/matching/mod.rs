@@ -3,6 +3,7 @@
 mod calls;
 mod descriptors;
 mod explain;
+mod logged;
 mod request;
 
 pub use self::calls::Call;
@@ -10,6 +11,7 @@ pub(crate) use self::calls::unknown;
 pub use self::descriptors::Hits;
 pub(crate) use self::descriptors::each_match as each_match_of_descriptor;
 pub use self::explain::explain;
+pub use self::logged::{Logged, Standing};
 use super::rules::Policy;
 use super::rules::key::KeyText;
 use super::rules::refusal::Refusal;
