@@ -171,7 +171,8 @@ pub(crate) fn step<M: Machine>(state: &mut M, op: Op, ask: &Ask, now: u64) -> (D
     let to_charge = match op {
         Op::Check | Op::Peek => {
             (decision.retry_after, decision.delay) = assess(state, ask, at, behind);
-            if op == Op::Check && decision.is_allowed() {
+            // Not `==`, which is too large to be inlined, and would cost a tenth of a check.
+            if matches!(op, Op::Check) && decision.is_allowed() {
                 ask.cost
             } else {
                 0
@@ -267,7 +268,7 @@ pub(crate) fn all_or_nothing(
     mut apply_to_each: impl FnMut(Op) -> DecisionList,
 ) -> DecisionList {
     let peeks = apply_to_each(Op::Peek);
-    if op != Op::Check || !peeks.iter().all(Decision::is_allowed) {
+    if !matches!(op, Op::Check) || !peeks.iter().all(Decision::is_allowed) {
         return peeks;
     }
     let delay = peeks

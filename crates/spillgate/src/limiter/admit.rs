@@ -99,7 +99,7 @@ pub(super) async fn admit_one(request: Want<'_>, manner: Manner) -> Result<Decis
     } else {
         request
     };
-    let at_once = if manner.op == Op::Check {
+    let at_once = if matches!(manner.op, Op::Check) {
         check_at_once(asked)
     } else {
         None

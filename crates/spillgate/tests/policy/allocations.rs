@@ -41,8 +41,9 @@ fn allocations(mut work: impl FnMut()) -> usize {
 }
 
 #[test]
-fn deciding_allocates_nothing_and_the_headers_once() {
-    for limit in ["'100/s'", "['100/s', '1000/h']"] {
+fn only_the_headers_allocate() {
+    // The headers of several limits wait in a box, which keeps a response's future small.
+    for (limit, expected) in [("'100/s'", 1), ("['100/s', '1000/h']", 2)] {
         let site = Site::with_rule(&format!(
             "limit = {limit}
              match = {{ host = 'a.test', path = '/users/{{id}}' }}
@@ -67,7 +68,7 @@ fn deciding_allocates_nothing_and_the_headers_once() {
             headers.clear();
             decide().headers().apply(&mut headers);
         };
-        assert_eq!(allocations(with_headers), 1);
+        assert_eq!(allocations(with_headers), expected);
     }
 }
 

@@ -268,7 +268,7 @@ impl MemoryStore {
     /// One operation on one key.
     #[inline(never)]
     pub(crate) fn apply(&self, op: Op, item: &Item) -> Decision {
-        if op == Op::Check {
+        if matches!(op, Op::Check) {
             let wanted = (item.cost, item.patience);
             return self.apply_inline(|| Op::Check, item.digest, &item.terms, wanted, Clock::now);
         }

@@ -208,7 +208,7 @@ impl Shard {
         let activity = activity(self.epoch, &decision);
         match effect {
             // A peek under another plan must not change how soon the key is forgotten.
-            Effect::Unchanged if op == Op::Peek => record.set_activity(activity),
+            Effect::Unchanged if matches!(op, Op::Peek) => record.set_activity(activity),
             Effect::Unchanged => record.touch(&item.terms, activity),
             Effect::Written => match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
                 Some(packed) => *record = packed,
