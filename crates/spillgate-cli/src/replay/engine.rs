@@ -129,7 +129,8 @@ fn enforce<'a>(
         plan: kinds.plan(charge),
         standing: charge.standing,
     };
-    let (key, keys): ([&str; 1], SmallVec<[SmallVec<[&str; 2]>; 4]>);
+    let key: [&str; 1];
+    let keys: SmallVec<[SmallVec<[&str; 2]>; 4]>;
     let verdict = match charges {
         [only] if !only.has_parts => {
             key = [key_of(only)];
