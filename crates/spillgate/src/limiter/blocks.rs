@@ -5,20 +5,26 @@
 
 use std::time::Duration;
 
-use super::core::Block;
+use super::core::{Ban, Block};
 use super::request::{Request, Want};
 use super::set::Set;
 use crate::algorithm::Op;
 use crate::decision::NEVER;
-use crate::limit::{BLOCK_UNITS, Role};
+use crate::limit::Role;
 use crate::rate::{DAY, micros};
 use crate::store::Entry;
 use crate::{Decision, Error};
 
 const LONGEST_PAUSE: u64 = 366 * DAY;
 
-fn ban_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
+fn ban_of<'a>(request: &Want<'a>) -> Option<&'a Ban> {
     request.limiter.blocks.as_deref()?.ban.as_ref()
+}
+
+/// Where the first release kept the request's ban, for as long as one may still be there.
+fn former_ban_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
+    let ban = ban_of(request).filter(|ban| ban.former_until > 0)?;
+    (request.limiter.clock().now() < ban.former_until).then_some(&ban.former)
 }
 
 fn pause_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
@@ -33,9 +39,13 @@ fn bare(request: Want<'_>) -> Want<'_> {
 /// The probes for a request's ban and its pause. It may wait out a pause, but not a ban.
 pub(super) fn probes(request: Want<'_>) -> [Option<Entry<'_>>; 2] {
     [
-        ban_of(&request).map(|ban| bare(request).entry_under(ban.probe)),
+        ban_of(&request).map(|ban| bare(request).entry_under(ban.block.probe)),
         pause_of(&request).map(|pause| request.cost(0).entry_under(pause.probe)),
     ]
+}
+
+pub(super) fn former_probe(request: Want<'_>) -> Option<Entry<'_>> {
+    former_ban_of(&request).map(|ban| bare(request).entry_under(ban.probe))
 }
 
 /// A check with no set to build. `None`, with nothing charged, if the key is paused or may have to
@@ -48,7 +58,8 @@ pub(super) fn check_in_memory(request: Want<'_>) -> Option<Decision> {
     if in_force(pause_of(&request)).is_some() {
         return None;
     }
-    let Some(ban) = in_force(ban_of(&request)) else {
+    let ban = in_force(ban_of(&request).map(|ban| &ban.block));
+    let Some(ban) = ban.or_else(|| in_force(former_ban_of(&request))) else {
         return Some(request.entry().apply_locally(Op::Check)).filter(Decision::is_allowed);
     };
     let mut decision = request.entry().apply_locally(Op::Peek);
@@ -81,7 +92,7 @@ pub(super) async fn ban_offenders(
 }
 
 /// Starts a ban, unless one is in force, and returns the time that it has left.
-async fn ban(request: Want<'_>, ban: &Block) -> Result<u64, Error> {
+async fn ban(request: Want<'_>, ban: &Ban) -> Result<u64, Error> {
     let limiter = request.limiter;
     // The rejection may be a remembered one, from before a reset on another node.
     let excess = request.entry_under(limiter.evidence().unwrap_or(limiter.terms()));
@@ -91,8 +102,13 @@ async fn ban(request: Want<'_>, ban: &Block) -> Result<u64, Error> {
     if confirmed.is_allowed() || !is_fair {
         return Ok(0);
     }
-    let impose = bare(request).cost(BLOCK_UNITS).entry_under(ban.imposer);
-    let left = impose.apply(Op::Check).await?.reset_after;
+    let impose = bare(request).entry_under(ban.block.imposer);
+    // Another node may have banned the key since, and its ban must not be made longer.
+    let mut left = impose.apply(Op::Peek).await?.reset_after;
+    if left == 0 {
+        let start = Op::Pause { delay: ban.length };
+        left = impose.apply(start).await?.reset_after;
+    }
     // The next request must reach the store, so that the ban is what this node remembers.
     request.entry().forget_rejection();
     impose.forget_rejection();
@@ -149,7 +165,8 @@ pub(crate) async fn reset(requests: &[Want<'_>]) -> Result<bool, Error> {
     // The usage first: a request that came in between would otherwise start another ban.
     let mut entries = smallvec::SmallVec::<[_; 1]>::from_iter(requests.iter().map(Want::entry));
     for request in requests {
-        let imposers = [ban_of(request), pause_of(request)].map(|it| Some(it?.imposer));
+        let ban = ban_of(request).map(|ban| &ban.block);
+        let imposers = [ban, former_ban_of(request), pause_of(request)].map(|it| Some(it?.imposer));
         let others = request
             .limiter
             .evidence()

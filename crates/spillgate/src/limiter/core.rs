@@ -14,6 +14,9 @@ use crate::limit::{BLOCK_UNITS, Role};
 use crate::store::memory::Terms;
 use crate::{Error, Key, Limit, Rate, Store};
 
+/// Part of the name under which a block is stored, so it is the same whatever the block's length.
+const BLOCK_PERIOD: u64 = 1000;
+
 /// Clones share their usage and their limit, and so do those made from one with other options.
 #[derive(Clone)]
 pub(crate) struct Core {
@@ -34,16 +37,25 @@ struct Named {
 /// What can block a limiter's keys, under any of its plans; see [`blocks`](super::blocks).
 #[derive(Clone, Default)]
 pub(super) struct Blocks {
-    pub ban: Option<Block>,
+    pub ban: Option<Ban>,
     pub pause: Option<Block>,
     /// Charges are given back unless their outcome counts, so only those that did can lead to a ban.
     bans_on_evidence: bool,
 }
 
+#[derive(Clone)]
+pub(super) struct Ban {
+    pub block: Block,
+    pub length: u64,
+    /// The first release filed bans under their length. Any of those has ended by `former_until`.
+    pub former: Block,
+    pub former_until: u64,
+}
+
 /// Two views of the ledger in which a ban or a pause is kept.
 #[derive(Clone)]
 pub(super) struct Block {
-    /// Has room for just one block, so that a second does not prolong the first.
+    /// Has room for just one block.
     pub imposer: Terms,
     /// Has less room than that, and so rejects even a cost of 0 while the block lasts.
     pub probe: Terms,
@@ -152,11 +164,21 @@ impl Core {
         let length = Rate::new(0, length).map_err(|_| {
             Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds")
         })?;
-        Ok(self.with_blocks(|blocks| blocks.ban = Some(self.block("ban", length.period))))
+        let is_new = self.store().is_memory() && self.store().local().stats().keys == 0;
+        let ban = Ban {
+            block: self.block("ban", BLOCK_PERIOD),
+            length: length.period,
+            former: self.block("ban", length.period),
+            former_until: match is_new {
+                true => 0,
+                false => self.clock().now() + length.period,
+            },
+        };
+        Ok(self.with_blocks(|blocks| blocks.ban = Some(ban)))
     }
 
     pub fn pausable(&self) -> Self {
-        self.with_blocks(|blocks| blocks.pause = Some(self.block("pause", 1000)))
+        self.with_blocks(|blocks| blocks.pause = Some(self.block("pause", BLOCK_PERIOD)))
     }
 
     #[cfg(feature = "policy")]

@@ -25,12 +25,13 @@ pub(super) struct Set<'a> {
 pub(super) struct Places {
     pub own: u8,
     pub ban: Option<u8>,
+    former_ban: Option<u8>,
     pause: Option<u8>,
 }
 
 impl Places {
     pub fn probes(self) -> impl Iterator<Item = usize> {
-        [self.ban, self.pause]
+        [self.ban, self.former_ban, self.pause]
             .into_iter()
             .flatten()
             .map(usize::from)
@@ -48,7 +49,12 @@ impl<'a> Set<'a> {
                     .map(|it| Some(self.add(it?)))
                     .into(),
             };
-            self.places.push(Places { own, ban, pause });
+            self.places.push(Places {
+                own,
+                ban,
+                former_ban: None,
+                pause,
+            });
             deadline = deadline.min(request.deadline());
         }
         let count = requests.len().max(self.entries.len());
@@ -56,6 +62,13 @@ impl<'a> Set<'a> {
             return Err(Error::invalid(format!(
                 "an all-or-nothing set takes at most {MAX_REQUESTS} limits, a ban or pause counting as one, not {count}"
             )));
+        }
+        // These do not count toward the size of a set.
+        for (index, request) in requests.iter().enumerate() {
+            if self.places[index].ban.is_some() {
+                self.places[index].former_ban =
+                    blocks::former_probe(*request).map(|it| self.add(it));
+            }
         }
         let limits = || self.entries.iter().map(|it| &it.member.item.terms.limit);
         if limits().filter(|limit| limit.is_leaky()).count() > 1 {
