@@ -124,6 +124,23 @@ fn a_file_that_turns_up_later_is_not_overwritten() {
 }
 
 #[test]
+fn a_file_that_takes_the_place_of_ours_is_not_overwritten() {
+    let (_directory, path) = place();
+    charge_and_save(&path);
+    let backup = fs::read(&path).unwrap();
+    let (mut file, limiter) = open(&path);
+    for bytes in [&b"notes"[..], &backup, &vec![b'x'; backup.len()]] {
+        fs::write(&path, bytes).unwrap();
+        let _ = limiter.charge("alice", 1);
+        file.save().unwrap();
+        assert_eq!(fs::read(file.take_set_aside().unwrap()).unwrap(), bytes);
+    }
+    let _ = limiter.charge("alice", 1);
+    file.save().unwrap();
+    assert_eq!(file.take_set_aside(), None);
+}
+
+#[test]
 fn one_holder_at_a_time() {
     let (_directory, path) = place();
     let first = open(&path);

@@ -1,7 +1,7 @@
 //! Saved state on disk: private, replaced atomically, and written by one process at a time.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -35,8 +35,8 @@ pub struct StateFile {
     place: Place,
     store: MemoryStore,
     found: Found,
-    /// Whether the store has all that the file holds, so that replacing the file loses nothing.
-    may_replace: bool,
+    /// That of the file which was last loaded or saved. Replacing any other would lose something.
+    own: Option<Fingerprint>,
     /// [`MemoryStore::changes`] as of the file.
     saved_changes: u32,
     set_aside_by_save: Option<PathBuf>,
@@ -74,7 +74,12 @@ impl StateFile {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error),
             other => other.is_ok(),
         };
-        let loaded = File::open(&place.path).and_then(|file| options.clone().load(file));
+        let mut own = None;
+        let loaded = File::open(&place.path).and_then(|file| {
+            let loaded = options.clone().load(&file)?;
+            own = Some(Fingerprint::of(&file)?);
+            Ok(loaded)
+        });
         let (store, found) = match loaded {
             Ok((store, restored)) => (store, Found::Restored(restored)),
             Err(error) if is_absent(&error) => (options.build(), Found::Nothing),
@@ -84,7 +89,7 @@ impl StateFile {
             }
         };
         Ok(Self {
-            may_replace: matches!(found, Found::Restored(_)),
+            own,
             saved_changes: store.changes(),
             set_aside_by_save: None,
             place,
@@ -125,27 +130,39 @@ impl StateFile {
     /// # Errors
     /// If the disk is full or read-only, for instance. The file then stays as it was.
     pub fn save(&mut self) -> io::Result<Option<u64>> {
-        if let Err(error) = self.place.claim() {
-            // What another holder writes, this store does not have.
-            self.may_replace &= error.kind() != ErrorKind::WouldBlock;
-            return Err(error);
-        }
+        self.place.claim()?;
         // Read first, so that a change made during this save calls for another.
         let changes = self.store.changes();
         if changes == self.saved_changes {
             return Ok(None);
         }
-        if !self.may_replace {
-            match self.place.set_aside() {
-                Ok(name) => self.set_aside_by_save = Some(name),
-                Err(error) if is_absent(&error) => {}
-                Err(error) => return Err(error),
+        let saved = self.place.replace(|file| {
+            self.store.save(file)?;
+            file.sync_all()?;
+            // Last, since writing takes a while, and a file may turn up meanwhile.
+            if self.place.has_other_than(self.own)? {
+                self.set_aside_by_save = Some(self.place.set_aside()?);
             }
-            self.may_replace = true;
-        }
-        let bytes = self.place.replace(|file| self.store.save(file))?;
-        self.saved_changes = changes;
-        Ok(Some(bytes))
+            Fingerprint::of(file)
+        })?;
+        (self.own, self.saved_changes) = (Some(saved), changes);
+        Ok(Some(saved.length))
+    }
+}
+
+/// Tells saved state from any other file. Times and inodes would not: network disks change them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Fingerprint {
+    length: u64,
+    checksum: [u8; 4],
+}
+
+impl Fingerprint {
+    fn of(mut file: &File) -> io::Result<Self> {
+        let mut checksum = [0; 4];
+        let length = file.seek(SeekFrom::End(-4))? + 4;
+        file.read_exact(&mut checksum)?;
+        Ok(Self { length, checksum })
     }
 }
 
@@ -192,6 +209,16 @@ impl Place {
             ErrorKind::InvalidInput,
             format!("{cause}; {advice}"),
         ))
+    }
+
+    fn has_other_than(&self, own: Option<Fingerprint>) -> io::Result<bool> {
+        match (fs::symlink_metadata(&self.path), own) {
+            (Err(error), _) if is_absent(&error) => Ok(false),
+            (Ok(found), Some(own)) if found.is_file() && found.len() == own.length => {
+                Ok(Fingerprint::of(&File::open(&self.path)?)? != own)
+            }
+            (found, _) => found.map(|_| true),
+        }
     }
 
     fn directory(&self) -> &Path {
@@ -243,6 +270,7 @@ impl Place {
         Ok(name)
     }
 
+    /// `write` must also wait until its bytes are on the disk.
     fn replace<T>(&self, write: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
         let temporary = self.beside(".tmp");
         self.remove_unfinished_save();
@@ -251,7 +279,6 @@ impl Place {
         let file = created.map_err(|error| naming(&temporary, error))?;
         let attempt = || {
             let written = write(&file)?;
-            file.sync_all()?;
             fs::rename(&temporary, &self.path)?;
             Ok(written)
         };
@@ -300,7 +327,7 @@ fn naming(path: &Path, error: io::Error) -> io::Error {
 
 fn private() -> OpenOptions {
     let mut options = File::options();
-    options.write(true);
+    options.read(true).write(true);
     #[cfg(unix)]
     options.mode(0o600);
     options
