@@ -19,7 +19,8 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
     let policy = plan.matching();
     let quoted = |text: &str| inert_json(serde_json::Value::from(text).to_string());
     let files: Vec<_> = traffic.files.iter().map(|name| quoted(name)).collect();
-    let progress = match stdout().is_terminal() {
+    let is_on_screen = stdout().is_terminal();
+    let progress = match is_on_screen {
         true => ProgressBar::hidden(),
         false => progress::replaying(traffic.timeline.count),
     };
@@ -43,11 +44,12 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
                 if !plan.is_by_algorithm {
                     write!(out, r#""rule":{},"#, quoted(policy.rules()[rule].name()))?;
                 }
-                write!(
-                    out,
-                    r#""key":{},"#,
-                    quoted(&traffic.kinds.key_in_words(rule, charge.client))
-                )?;
+                // A program needs whole keys, to tell clients apart and to look them up.
+                let key = match is_on_screen {
+                    true => traffic.shown_key(policy, rule, charge.client),
+                    false => traffic.kinds.key_in_words(rule, charge.client),
+                };
+                write!(out, r#""key":{},"#, quoted(&key))?;
             }
         }
         fields.clear();

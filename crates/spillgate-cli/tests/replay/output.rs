@@ -174,3 +174,19 @@ fn the_same_log_gives_the_same_figures_for_memory_too() {
     let memory = || results(&desk.summary("log --limit 5/h"), "/state_bytes");
     assert_eq!(memory(), memory());
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs `script`, for a terminal"]
+fn decisions_have_whole_keys_for_programs_but_not_on_a_screen() {
+    let key = "made-up-0123456789abcdef01234567";
+    let desk = Desk::with_log(format!("time,key\n{NOON},{key}\n"));
+    assert_eq!(desk.decisions("log --limit 1/min")[0]["key"], key);
+
+    let replay = r#""$BINARY" replay log --limit 1/min --decisions"#;
+    let mut terminal = std::process::Command::new("script");
+    terminal.args(["--quiet", "--command", replay, "/dev/null"]);
+    terminal.env("BINARY", env!("CARGO_BIN_EXE_spillgate"));
+    let shown = terminal.current_dir(&desk.0).output().unwrap().stdout;
+    assert_has(&String::from_utf8_lossy(&shown), r#""key":"made…4567""#);
+}

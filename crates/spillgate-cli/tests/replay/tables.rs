@@ -101,3 +101,12 @@ fn a_doubtful_table_gets_a_message_that_names_the_cause() {
         Desk::with_log(table).assert_fails("log --limit 1/min", cause);
     }
 }
+
+#[test]
+fn a_header_in_an_error_shows_its_names_but_no_key() {
+    let desk = Desk::with_log("time,downstream_remote_address,made-up-0123456789abcdef01234567\n");
+    desk.assert_fails(
+        "log --limit 1/min --key user",
+        "the header is: time,downstream_remote_address,made…4567\n",
+    );
+}

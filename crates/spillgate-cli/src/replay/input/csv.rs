@@ -6,6 +6,7 @@ use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use super::blocks::MAX_LINE;
 use super::entry::{Entry, Field, TIME_NAMES, Wanted, plain_name};
 use super::values::{self, Cause};
+use crate::monitor::shown_key::masked_excerpt;
 use crate::words::excerpt;
 
 const DELIMITERS: &[u8] = b",;\t|";
@@ -57,7 +58,7 @@ impl<'a> Table<'a> {
         }
         for (field, flag, name) in wanted.named() {
             if columns.iter().all(|(own, _)| *own != field) {
-                let header = excerpt(line, 200);
+                let header = shown_header(line);
                 bail!("no column is called {name:?}, which {flag} names; the header is: {header}");
             }
         }
@@ -97,6 +98,20 @@ impl<'a> Table<'a> {
             read => read.map(|()| Line::Request),
         }
     }
+}
+
+/// What passed for a header may have keys in it. Names that are made of words are shown whole.
+fn shown_header(line: &[u8]) -> String {
+    let cells = line.split_inclusive(|byte| DELIMITERS.contains(byte));
+    let shown = cells.take(200).map(|cell| {
+        let is_word = |word: &[u8]| word.len() < 16 && word.iter().all(u8::is_ascii_alphabetic);
+        let mut words = cell.split(|byte| !byte.is_ascii_alphanumeric());
+        match words.all(is_word) {
+            true => excerpt(cell, 200),
+            false => masked_excerpt(cell, 200),
+        }
+    });
+    excerpt(String::from_iter(shown).as_bytes(), 200)
 }
 
 /// Whether any cell of the line, however it is delimited, reads as a time.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use spillgate::{Algorithm, Limit};
 
 use super::charts::{self, Strip};
-use super::summary::{Summary, shown_key, without_algorithm};
+use super::summary::{Summary, without_algorithm};
 use super::table::Html;
 use crate::replay::engine::micros;
 use crate::replay::study::{Row, Study};
@@ -137,10 +137,8 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
         }
     }
     let peak = study.survey.rules[subject.rule].peaks[subject.limit][subject.client as usize];
-    let key = excerpt(
-        shown_key(study, subject.rule, subject.client).as_bytes(),
-        60,
-    );
+    let key = (study.traffic).shown_key(study.plan.matching(), subject.rule, subject.client);
+    let key = excerpt(key.as_bytes(), 60);
     let uses = |algorithm| {
         rows.iter().any(|row| {
             row.rule == subject.rule && row.limits[subject.limit].algorithm() == algorithm

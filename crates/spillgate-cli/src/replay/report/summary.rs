@@ -10,7 +10,6 @@ use spillgate::Limit;
 
 use super::log::{Log, count_clients};
 use super::table::{Cell, Table};
-use crate::monitor::shown_key::{has_secret_key, masked};
 use crate::replay::study::{Row, Study, first_by};
 use crate::replay::tally::Tally;
 use crate::words::{SECOND, excerpt, number, per, percent, span};
@@ -306,7 +305,7 @@ fn hardest_hit(study: &Study<'_>, rows: &[Row<'_>]) -> Vec<Hit> {
     let hit = |(_, rule, client): (u64, usize, usize)| {
         let (demand, rows) = (&study.survey.rules[rule], rows_of(rule));
         Hit {
-            key: shown_key(study, rule, client as u32),
+            key: (study.traffic).shown_key(study.plan.matching(), rule, client as u32),
             rule: (!study.plan.is_by_algorithm).then(|| rows[0].name.clone()),
             requests: demand.requests[client],
             peak: Most::each(
@@ -320,13 +319,4 @@ fn hardest_hit(study: &Study<'_>, rows: &[Row<'_>]) -> Vec<Hit> {
         }
     };
     hardest.into_iter().map(hit).collect()
-}
-
-/// Reports get passed around, so keys are masked as on the dashboard.
-pub fn shown_key(study: &Study<'_>, rule: usize, client: u32) -> String {
-    let traffic = study.traffic;
-    let is_secret = traffic.has_secret_keys || has_secret_key(&study.plan.matching().rules()[rule]);
-    let is_secret = is_secret && traffic.kinds.is_sent_by_client(rule, client);
-    let parts = traffic.kinds.key_parts(rule, client);
-    Vec::from_iter(parts.map(|part| masked(&part, is_secret))).join(",")
 }

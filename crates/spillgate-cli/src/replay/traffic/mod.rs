@@ -11,11 +11,14 @@ mod timeline;
 
 use std::sync::Mutex;
 
+use spillgate::policy::Policy;
+
 pub use self::catalogue::{Catalogue, Charge, Kinds, PART_SEPARATOR};
 pub use self::matcher::{Gaps, Matcher};
 pub use self::timeline::{Event, Run, Timeline};
 use super::input::{Entry, Unreadable};
 use super::threads::lock;
+use crate::monitor::shown_key::{has_secret_key, masked};
 
 pub struct Traffic {
     pub timeline: Timeline,
@@ -25,6 +28,16 @@ pub struct Traffic {
     pub gaps: Gaps,
     /// `--key` names a column of credentials.
     pub has_secret_keys: bool,
+}
+
+impl Traffic {
+    /// Reports and screens get passed around, so keys are masked as on the dashboard.
+    pub fn shown_key(&self, policy: &Policy, rule: usize, client: u32) -> String {
+        let is_secret = self.has_secret_keys || has_secret_key(&policy.rules()[rule]);
+        let is_secret = is_secret && self.kinds.is_sent_by_client(rule, client);
+        let parts = self.kinds.key_parts(rule, client);
+        Vec::from_iter(parts.map(|part| masked(&part, is_secret))).join(",")
+    }
 }
 
 /// The requests of one block, gathered so that the catalogue is locked once for them all.
