@@ -23,6 +23,8 @@ pub(crate) struct Core {
     named: Arc<Named>,
     pub(super) blocks: Option<Arc<Blocks>>,
     pub(super) is_leased: bool,
+    /// The limiter that it stands in for, in a layer.
+    leader: Option<Arc<Named>>,
 }
 
 struct Named {
@@ -74,6 +76,7 @@ impl Core {
         Self {
             named: Arc::new(named),
             blocks: None,
+            leader: None,
             is_leased: false,
         }
     }
@@ -119,6 +122,18 @@ impl Core {
     /// Whether `set_limit` on one changes the other.
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.named, &other.named)
+    }
+
+    /// Has the waiters of this limiter move up when the limit of `leader` is raised.
+    #[cfg(feature = "policy")]
+    pub fn following(mut self, leader: Option<&Self>) -> Self {
+        self.leader = leader.map(|it| it.named.clone());
+        self
+    }
+
+    pub(super) fn follows(&self, other: &Self) -> bool {
+        let leader = self.leader.as_ref();
+        leader.is_some_and(|it| Arc::ptr_eq(it, &other.named)) && self.limit() == other.limit()
     }
 
     #[inline(always)]
@@ -216,9 +231,9 @@ impl Core {
         let mut blocks = self.blocks.as_deref().cloned().unwrap_or_default();
         change(&mut blocks);
         Self {
-            named: self.named.clone(),
             blocks: Some(Arc::new(blocks)),
             is_leased: false,
+            ..self.clone()
         }
     }
 }

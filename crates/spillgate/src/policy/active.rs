@@ -204,7 +204,7 @@ impl ActiveTier {
                 _ => format!("\"{}/{}\"", rule.name, span_of(&limit)),
             };
             ActiveLimit {
-                limiter: origin.with_limit(limit),
+                limiter: origin.with_limit(limit).following(rule.limiter.as_ref()),
                 limit,
                 max_delay: rule.max_delay_of(&limit),
                 policy_item: headers::policy_item(&label, &limit),

@@ -187,6 +187,26 @@ fn a_layer_shares_usage_bans_and_limit_with_its_limiter() {
 }
 
 #[test]
+fn raising_a_limiter_s_limit_moves_up_those_who_wait_in_its_layer() {
+    use tower::Layer;
+
+    let leaky = |rate: &str| Limit::leaky_bucket(rate.parse().unwrap());
+    let clock = ManualClock::new();
+    let limiter = spillgate::Limiter::with_clock(leaky("3/min"), &clock);
+    let layer = RateLimitLayer::from(limiter.clone());
+    for (client, raised, interval) in [(1, "6/min", 10), (2, "60/min", 1)] {
+        assert_eq!(send(&layer, get_from(client, "/")).status(), 200);
+        let service = layer.layer(Router::new());
+        let mut second = Box::pin(service.oneshot(get_from(client, "/")));
+        assert!(poll(second.as_mut()).is_pending());
+        limiter.set_limit(leaky(raised));
+        assert!(poll(second.as_mut()).is_pending());
+        clock.advance(seconds(interval));
+        assert!(poll(second.as_mut()).is_ready(), "{raised}");
+    }
+}
+
+#[test]
 fn a_handler_can_read_the_decision() {
     let left = async |decision: Option<Extension<Decision>>| {
         format!("{:?}", decision.map(|it| it.remaining()))

@@ -15,7 +15,7 @@ impl Schedule {
             ..LineId::default()
         };
         let lines = (self.lines.range(first..)).take_while(|(id, _)| id.usage == first.usage);
-        let own = lines.filter(|(_, line)| line.limiter.is(old));
+        let own = lines.filter(|(_, line)| line.limiter.is(old) || line.limiter.follows(old));
         for id in Vec::from_iter(own.map(|(id, _)| *id)) {
             let Some(line) = self.lines.get_mut(&id) else {
                 continue;
@@ -26,9 +26,7 @@ impl Schedule {
             if is_raised && before.algorithm.is_bucket() {
                 self.errands.push(Errand::drain(id, line));
             }
-            if let Some(successor) = successor {
-                line.limiter = successor.clone();
-            }
+            line.limiter = successor.unwrap_or(old).clone();
             if is_raised {
                 self.raise(id, limit, now);
             }
