@@ -82,9 +82,7 @@ pub fn run(check: Check) -> anyhow::Result<()> {
     if let Err(error) = Access::new(&loaded.settings.api).and(envoy::guard(&loaded)) {
         eprintln!("warning: serve would not start: {error}");
     }
-    // Whoever closed the pipe has read enough.
-    let _ = writeln!(std::io::stdout(), "{}", report.trim_end());
-    Ok(())
+    Ok(writeln!(std::io::stdout(), "{}", report.trim_end())?)
 }
 
 fn request_line(text: &str) -> anyhow::Result<(Method, Uri)> {

@@ -1,6 +1,6 @@
 //! `spillgate completions`: a shell's completion script, made from the declared flags.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 
 use anyhow::Context;
 use clap::{Args, Command};
@@ -17,8 +17,5 @@ pub fn run(wanted: Completions, mut command: Command) -> anyhow::Result<()> {
     // The generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(wanted.shell, &mut command, "spillgate", &mut script);
-    match std::io::stdout().write_all(&script) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the script"),
-    }
+    (std::io::stdout().write_all(&script)).context("cannot write the script")
 }

@@ -10,6 +10,7 @@ mod settings;
 mod ways_in;
 mod words;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -40,18 +41,24 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     // `serve` starts the log once it has read its settings.
-    if !matches!(cli.command, Command::Serve(_)) {
+    let is_server = matches!(cli.command, Command::Serve(_));
+    if !is_server {
         monitor::logs::start(&settings::LogSettings::default());
     }
     let outcome = match cli.command {
         Command::Serve(flags) => serve::run(flags),
         Command::Check(check) => check::run(check),
-        Command::Replay(replay) => replay::run(replay),
+        Command::Replay(replay) => replay.run(),
         Command::Demo => replay::demo::run(),
         Command::Completions(wanted) => completions::run(wanted, Cli::command()),
     };
+    let is_closed_pipe = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // Whoever closed the pipe has read enough.
+        Err(error) if !is_server && error.downcast_ref().is_some_and(is_closed_pipe) => {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

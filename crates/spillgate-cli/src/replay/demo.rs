@@ -42,29 +42,21 @@ pub fn run() -> anyhow::Result<()> {
             writeln!(log, "{}.{:03}", time / 1000, time % 1000)?;
         }
     }
-    let plan = Plan::of_limits(
-        &Algorithm::ALL.map(|algorithm| Limit::new(algorithm, RATE)),
-        Policy::from,
-    );
+    let limits = Algorithm::ALL.map(|algorithm| Limit::new(algorithm, RATE));
+    let plan = Plan::of_limits(&limits, Policy::from);
     let wanted = Wanted::default();
     let mut reader = Reader::new(&wanted, plan.matching(), false);
     reader.read("demo", Blocks::new(Cursor::new(log)))?;
     let traffic = reader.finish()?;
-    let subjects = vec![Subject {
+    let mut charts = Charts::default();
+    charts.subjects.push(Subject {
         rule: 0,
         client: 0,
         limit: 0,
         axis: AXIS,
-    }];
-    let study = Study::run(
-        &traffic,
-        &plan,
-        &Charts {
-            overview: None,
-            subjects,
-        },
-    )?;
-    super::quiet_if_pipe_closed(write!(stdout(), "{}", draw(&study.rows())).map_err(Into::into))
+    });
+    let study = Study::run(&traffic, &plan, &charts)?;
+    Ok(write!(stdout(), "{}", draw(&study.rows()))?)
 }
 
 fn draw(rows: &[Row<'_>]) -> String {
@@ -86,30 +78,19 @@ fn draw(rows: &[Row<'_>]) -> String {
         .collect();
     _ = writeln!(text, "  {}", style(axis.trim_end()).dim());
 
-    for Row {
-        name,
-        limits,
-        tally,
-        ..
-    } in rows
-    {
-        let series = &tally.close_ups[0].series;
+    for row in rows {
+        let series = &row.tally.close_ups[0].series;
         _ = writeln!(
             text,
             "\n{}  {} admitted, at most {} in a minute: {}",
-            style(name).bold(),
-            tally.admitted,
-            tally.most[0],
-            character(limits[0].algorithm()),
+            style(&row.name).bold(),
+            row.tally.admitted,
+            row.tally.most[0],
+            character(row.limits[0].algorithm()),
         );
         text.extend(bars(&series.passed, top).map(|line| format!("  {}\n", style(line).cyan())));
         let mut rejected = String::new();
-        for (column, count) in series
-            .rejected
-            .iter()
-            .enumerate()
-            .filter(|(_, count)| **count > 0)
-        {
+        for (column, count) in series.rejected.iter().enumerate().filter(|it| *it.1 > 0) {
             rejected = format!("{rejected:column$}{count}");
         }
         _ = writeln!(text, "  {}", style(rejected).red());
@@ -123,23 +104,15 @@ fn bars(amounts: &[u64], top: u64) -> impl Iterator<Item = String> {
     (0..LINES_HIGH).rev().map(move |line| {
         let cell = |(column, amount): (usize, &u64)| {
             let is_minute = (column as u64 * AXIS.step).is_multiple_of(60 * SECOND);
-            match (amount * LINES_HIGH * 8)
-                .div_ceil(top)
-                .saturating_sub(line * 8)
-                .min(8)
-            {
+            let height = (amount * LINES_HIGH * 8).div_ceil(top);
+            match height.saturating_sub(line * 8).min(8) {
                 0 if is_minute => '┊',
                 0 if line == 0 => '.',
                 eighths => EIGHTHS[eighths as usize],
             }
         };
-        amounts
-            .iter()
-            .enumerate()
-            .map(cell)
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
+        let cells = String::from_iter(amounts.iter().enumerate().map(cell));
+        cells.trim_end().to_owned()
     })
 }
 

@@ -44,11 +44,8 @@ impl Window {
     }
 
     fn start_stretch(&mut self, time: u64, cost: u64) {
-        while let Some(old) = self
-            .stretches
-            .front()
-            .filter(|old| old.time + self.period <= time)
-        {
+        let has_expired = |old: &&Stretch| old.time + self.period <= time;
+        while let Some(old) = self.stretches.front().filter(has_expired) {
             for client in self.clients.drain(..old.count) {
                 let used = &mut self.used[client as usize];
                 *used = used.wrapping_sub(old.cost);
@@ -167,15 +164,9 @@ impl Series {
 
     /// The height of the tallest bar, if rejections are stacked on what passed.
     pub fn highest(&self) -> u64 {
-        let stacks = self
-            .passed
-            .iter()
-            .zip(&self.rejected)
-            .map(|(passed, rejected)| passed.saturating_add(*rejected));
-        stacks
-            .chain(self.offered.iter().copied())
-            .max()
-            .unwrap_or(0)
+        let stack = |step: usize| self.passed[step].saturating_add(self.rejected[step]);
+        let heights = (0..self.axis.steps).map(|step| stack(step).max(self.offered[step]));
+        heights.max().unwrap_or(0)
     }
 
     /// Adds an offer, and when it went ahead if it did.

@@ -115,21 +115,9 @@ fn reword(arg: clap::Arg) -> clap::Arg {
     }
 }
 
-/// Replays the logs and prints the result.
-pub fn run(replay: Replay) -> anyhow::Result<()> {
-    quiet_if_pipe_closed(replay.run())
-}
-
-/// Whoever closed the pipe has read enough.
-fn quiet_if_pipe_closed(outcome: anyhow::Result<()>) -> anyhow::Result<()> {
-    outcome.or_else(|error| match error.downcast_ref::<io::Error>() {
-        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        _ => Err(error),
-    })
-}
-
 impl Replay {
-    fn run(mut self) -> anyhow::Result<()> {
+    /// Replays the logs and prints the result.
+    pub fn run(mut self) -> anyhow::Result<()> {
         let plan = self.plan()?;
         if self.logs.is_empty() {
             ensure!(
@@ -239,12 +227,7 @@ impl Replay {
     }
 
     fn read(&self, wanted: &Wanted, policy: &Policy) -> anyhow::Result<Traffic> {
-        let size = |path: &PathBuf| {
-            fs::metadata(path)
-                .ok()
-                .filter(|file| file.is_file())
-                .map(|file| file.len())
-        };
+        let size = |path| Some(fs::metadata(path).ok().filter(fs::Metadata::is_file)?.len());
         let progress = progress::reading(self.logs.iter().map(size).sum());
         let mut reader = Reader::new(wanted, policy, self.output.decisions);
         for path in &self.logs {
@@ -252,10 +235,8 @@ impl Replay {
                 Some("-") => "standard input".to_owned(),
                 _ => words::excerpt(path.as_os_str().as_encoded_bytes(), 1000),
             };
-            reader.read(
-                &name,
-                Blocks::open(path, &progress).with_context(|| name.clone())?,
-            )?;
+            let blocks = Blocks::open(path, &progress).with_context(|| name.clone())?;
+            reader.read(&name, blocks)?;
         }
         reader.finish()
     }
@@ -287,11 +268,9 @@ impl TrialFlags {
 
     /// The algorithm's options, as lines of a rule.
     fn options(&self) -> String {
-        let slots = self.limit.slots.map(|slots| format!("slots = {slots}\n"));
-        let refill = self
-            .limit
-            .refill
-            .map(|refill| format!("refill = \"{refill}\"\n"));
+        let LimitFlags { slots, refill, .. } = self.limit;
+        let slots = slots.map(|slots| format!("slots = {slots}\n"));
+        let refill = refill.map(|refill| format!("refill = \"{refill}\"\n"));
         slots.into_iter().chain(refill).collect()
     }
 }

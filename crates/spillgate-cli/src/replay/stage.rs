@@ -74,9 +74,8 @@ impl Stage {
     /// Notes the store's size, and fails if it has forgotten usage that still counted.
     fn inspect(&mut self) -> anyhow::Result<()> {
         let stats = self.store.stats();
-        self.peak_bytes = self
-            .peak_bytes
-            .max(stats.bytes.saturating_sub(self.empty_bytes));
+        let used = stats.bytes.saturating_sub(self.empty_bytes);
+        self.peak_bytes = self.peak_bytes.max(used);
         ensure!(
             stats.evictions == 0,
             "the limits' state outgrew the store, so the result would be wrong; replay less at a time"

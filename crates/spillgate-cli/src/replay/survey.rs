@@ -29,6 +29,13 @@ pub struct Peak {
     pub time: u64,
 }
 
+impl Demand {
+    /// The peak of each client, in the period at this position.
+    pub fn amounts(&self, period: usize) -> impl Iterator<Item = u64> {
+        self.peaks[period].iter().map(|peak| peak.amount)
+    }
+}
+
 impl Survey {
     /// `periods` lists, for each rule, the spans to measure in microseconds.
     pub fn of(
@@ -39,9 +46,8 @@ impl Survey {
         let (mut rules, mut windows) = (Vec::new(), Vec::new());
         for (rule, periods) in periods.iter().enumerate() {
             let clients = traffic.kinds.client_count(rule);
-            windows.push(Vec::from_iter(
-                periods.iter().map(|&period| Window::new(period, clients)),
-            ));
+            let window = |&period| Window::new(period, clients);
+            windows.push(Vec::from_iter(periods.iter().map(window)));
             rules.push(Demand {
                 requests: vec![0; clients],
                 peaks: vec![vec![Peak::default(); clients]; periods.len()],
@@ -59,16 +65,10 @@ impl Survey {
                         continue;
                     }
                     for (window, peaks) in windows[rule].iter_mut().zip(&mut demand.peaks) {
-                        let amount =
-                            window.add(event.time, charge.client, event.cost_under(charge));
+                        let (time, old) = (event.time, peaks[client]);
+                        let amount = window.add(time, charge.client, event.cost_under(charge));
                         // Without a branch, one client's cache miss need not wait for another's.
-                        let (old, new) = (
-                            peaks[client],
-                            Peak {
-                                amount,
-                                time: event.time,
-                            },
-                        );
+                        let new = Peak { amount, time };
                         peaks[client] = select_unpredictable(amount > old.amount, new, old);
                     }
                 }

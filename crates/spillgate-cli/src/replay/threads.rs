@@ -14,24 +14,19 @@ pub fn each<T: Send>(
     count: usize,
     job: impl Fn(usize) -> anyhow::Result<T> + Sync,
 ) -> anyhow::Result<Vec<T>> {
-    let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let next = AtomicUsize::new(0);
     let work = || {
         let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
-        while let Some(index) = take() {
-            let result = job(index);
-            lock(&results).push((index, result));
-        }
+        Vec::from_iter(std::iter::from_fn(take).map(|index| (index, job(index))))
     };
-    thread::scope(|scope| {
-        let helpers: Vec<_> = (1..count.min(available()))
-            .map(|_| scope.spawn(work))
-            .collect();
-        work();
+    let mut results = thread::scope(|scope| {
+        let helpers = Vec::from_iter((1..count.min(available())).map(|_| scope.spawn(work)));
+        let mut results = work();
         for helper in helpers {
-            helper.join().unwrap_or_else(|panic| resume_unwind(panic));
+            results.extend(helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
         }
+        results
     });
-    let mut results = std::mem::take(&mut *lock(&results));
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }

@@ -10,7 +10,10 @@ use flate2::read::MultiGzDecoder;
 use indicatif::ProgressBar;
 use memchr::{memchr, memchr_iter, memrchr};
 
+use super::values::Cause;
+
 pub const MAX_LINE: usize = 1 << 20;
+pub const OVERLONG: Cause = Cause::Borrowed("longer than 1 MiB");
 /// Small enough to stay in a core's cache between being read and being parsed.
 const BLOCK: usize = 256 << 10;
 

@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
-use super::blocks::MAX_LINE;
+use super::blocks::{MAX_LINE, OVERLONG};
 use super::entry::{Entry, Field, TIME_NAMES, Wanted, plain_name};
 use super::values::{self, Cause};
 use crate::monitor::shown_key::masked_excerpt;
@@ -17,6 +17,10 @@ pub struct Table<'a> {
     row: Row,
     header: Vec<String>,
     columns: Vec<(Field, usize)>,
+    header_line: u64,
+    /// The line last read, and that on which its row began.
+    line: u64,
+    row_line: u64,
 }
 
 /// What a line turned out to be.
@@ -30,7 +34,7 @@ pub enum Line {
 
 impl<'a> Table<'a> {
     /// The table that `line` is the header of, if it names a time column.
-    pub fn headed_by(line: &[u8], wanted: &'a Wanted) -> anyhow::Result<Option<Self>> {
+    pub fn headed_by(line: &[u8], number: u64, wanted: &'a Wanted) -> anyhow::Result<Option<Self>> {
         let given = wanted.time.as_deref().map(plain_name);
         let is_time = |name: &String| {
             given.as_ref() == Some(name) || TIME_NAMES.split(' ').any(|usual| usual == name)
@@ -67,19 +71,41 @@ impl<'a> Table<'a> {
             row,
             header,
             columns,
+            header_line: number,
+            line: 0,
+            row_line: 0,
         }))
     }
 
-    /// Whether the last line ended inside quotes.
-    pub fn is_in_quotes(&self) -> bool {
-        !self.row.is_whole
+    pub fn ensure_quotes_closed(&self) -> anyhow::Result<()> {
+        let line = self.row_line;
+        ensure!(
+            self.row.is_whole,
+            "the quote that opens on line {line} is never closed"
+        );
+        Ok(())
     }
 
-    pub fn is_overlong(&self) -> bool {
-        self.is_in_quotes() && self.row.text_len > MAX_LINE
+    /// Takes each line of the file in turn. The outer error ends the reading.
+    pub fn read_line(
+        &mut self,
+        line: &[u8],
+        entry: &mut Entry,
+    ) -> anyhow::Result<Result<Line, Cause>> {
+        self.line += 1;
+        if self.row.is_whole {
+            self.row_line = self.line;
+        } else if self.row.text_len > MAX_LINE {
+            self.ensure_quotes_closed()?;
+        }
+        Ok(match line {
+            _ if line.len() > MAX_LINE => Err(OVERLONG),
+            _ if line.is_empty() || self.line <= self.header_line => Ok(Line::Filler),
+            _ => self.read_row(line, entry),
+        })
     }
 
-    pub fn read(&mut self, line: &[u8], entry: &mut Entry) -> Result<Line, Cause> {
+    fn read_row(&mut self, line: &[u8], entry: &mut Entry) -> Result<Line, Cause> {
         if !self.row.feed(line) {
             return Ok(Line::Unfinished);
         }
@@ -150,10 +176,8 @@ impl Row {
         }
         for mut input in [line, b"\n"] {
             while !input.is_empty() {
-                let (text, ends) = (
-                    &mut self.text[self.text_len..],
-                    &mut self.ends[self.cells..],
-                );
+                let text = &mut self.text[self.text_len..];
+                let ends = &mut self.ends[self.cells..];
                 let (result, read, written, ended) = self.reader.read_record(input, text, ends);
                 input = &input[read..];
                 self.text_len += written;

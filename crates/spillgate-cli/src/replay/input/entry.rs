@@ -97,10 +97,8 @@ impl Wanted {
 
     /// Each name that a field may go by, as [`plain_name`] spells it. Earlier names are better.
     pub fn names(&self) -> Vec<(Field, String)> {
-        let given = self
-            .named()
-            .map(|(field, _, name)| (field, plain_name(name)));
-        let mut names: Vec<_> = given.collect();
+        let given = |(field, _, name)| (field, plain_name(name));
+        let mut names = Vec::from_iter(self.named().map(given));
         let header_names = |name: &str| {
             let name = plain_name(name);
             let prefixes = ["request.headers.", "request_", "http_", "headers.", ""];
@@ -108,11 +106,7 @@ impl Wanted {
         };
         let mut add = |field, usual: &str| {
             if self.named().all(|(named, ..)| named != field) {
-                names.extend(
-                    usual
-                        .split_whitespace()
-                        .map(|name| (field, name.to_owned())),
-                );
+                names.extend(usual.split_whitespace().map(|name| (field, name.into())));
             }
         };
         add(Field::Time, TIME_NAMES);

@@ -9,13 +9,13 @@ mod values;
 
 use std::sync::Mutex;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use serde::Serialize;
 use spillgate::policy::Policy;
 
 use self::access::AccessLog;
 pub use self::blocks::Blocks;
-use self::blocks::{Block, MAX_LINE};
+use self::blocks::{Block, MAX_LINE, OVERLONG};
 use self::csv::{Line, Table};
 pub use self::entry::{Entry, Field, Wanted, address};
 use self::json::JsonLines;
@@ -54,6 +54,12 @@ pub struct BadLine {
 }
 
 impl Unreadable {
+    fn add(&mut self, later: Self) {
+        self.count += later.count;
+        self.first.extend(later.first);
+        self.first.truncate(UNREADABLE_SHOWN);
+    }
+
     /// The count, and then a line for each of the first few.
     pub fn in_words(&self) -> String {
         let mut text = format!("{} could not be read", plural(self.count, "line"));
@@ -105,40 +111,28 @@ impl<'a> Reader<'a> {
         parsed.sort_unstable_by_key(|block| block.index);
         let (runs_before, mut lines_before) = (self.runs.len(), 0);
         let mut own = Unreadable::default();
-        for block in parsed {
-            self.runs.extend(
-                block
-                    .run
-                    .map(|run| run.placed(self.files.len(), lines_before)),
-            );
-            own.count += block.unreadable.count;
-            own.first
-                .extend(block.unreadable.first.into_iter().map(|bad| BadLine {
-                    file: name.to_owned(),
-                    line: lines_before + bad.line,
-                    ..bad
-                }));
-            own.first.truncate(UNREADABLE_SHOWN);
+        for mut block in parsed {
+            let placed = |run: Run| run.placed(self.files.len(), lines_before);
+            self.runs.extend(block.run.map(placed));
+            for bad in &mut block.unreadable.first {
+                (bad.file, bad.line) = (name.to_owned(), lines_before + bad.line);
+            }
+            own.add(block.unreadable);
             lines_before += u64::from(block.lines);
         }
         if self.runs.len() == runs_before && own.count > 0 {
             bail!("no request found in {name}: {}\n{EXPECTED}", own.in_words());
         }
-        self.unreadable.count += own.count;
-        self.unreadable.first.append(&mut own.first);
-        self.unreadable.first.truncate(UNREADABLE_SHOWN);
+        self.unreadable.add(own);
         self.files.push(name.to_owned());
         Ok(())
     }
 
     pub fn finish(self) -> anyhow::Result<Traffic> {
-        let timeline = Timeline::new(self.runs);
-        let timeline = timeline.with_context(|| {
-            format!(
-                "no request found in {}: it is empty, or has only a header\n{EXPECTED}",
-                self.files.join(", ")
-            )
-        })?;
+        let Some(timeline) = Timeline::new(self.runs) else {
+            let files = self.files.join(", ");
+            bail!("no request found in {files}: it is empty, or has only a header\n{EXPECTED}");
+        };
         for (field, flag, name) in self.wanted.named() {
             ensure!(
                 self.gaps.has(field),
@@ -165,11 +159,7 @@ impl<'a> Reader<'a> {
         }
         let table = self.find_table(&first)?;
         // A quoted cell can span blocks, so a table is read in order.
-        let workers = if table.is_some() {
-            1
-        } else {
-            threads::available().min(8)
-        };
+        let workers = threads::available().min(if table.is_some() { 1 } else { 8 });
         let (start, blocks) = (Mutex::new(Some((first, table))), Mutex::new(blocks));
         let results = threads::each(workers, |_| {
             let (mut worker, mut parsed) = (Worker::new(self), Vec::new());
@@ -182,9 +172,7 @@ impl<'a> Reader<'a> {
                     break;
                 }
             }
-            if let Some(rows) = table.filter(|rows| rows.table.is_in_quotes()) {
-                return Err(rows.unclosed_quote());
-            }
+            table.map_or(Ok(()), |table| table.ensure_quotes_closed())?;
             Ok((parsed, worker.batch.into_gaps(&worker.entry)))
         })?;
         let mut all = Vec::new();
@@ -196,13 +184,11 @@ impl<'a> Reader<'a> {
     }
 
     /// Looks for a CSV header above the first line that is a request in some other format.
-    fn find_table(&self, first: &Block) -> anyhow::Result<Option<Rows<'a>>> {
+    fn find_table(&self, first: &Block) -> anyhow::Result<Option<Table<'a>>> {
         let (mut entry, mut access) = (Entry::new(self.wanted), AccessLog::new(self.wanted));
         let mut found = None;
-        let lines = first
-            .lines()
-            .zip(1..)
-            .filter(|(line, _)| !line.trim_ascii().is_empty());
+        let lines = first.lines().zip(1..);
+        let lines = lines.filter(|(line, _)| !line.trim_ascii().is_empty());
         for (line, number) in lines.take(LINES_BEFORE_HEADER) {
             if line.trim_ascii().starts_with(b"{") || found.is_some() && csv::has_a_time(line) {
                 break;
@@ -216,36 +202,10 @@ impl<'a> Reader<'a> {
                 }
                 break;
             }
-            let rows = |table| Rows {
-                table,
-                header_line: number,
-                line: 0,
-                row_line: 0,
-            };
             // A title such as `Date,31 January` looks like a header, but has no rows under it.
-            if let Some(header) = Table::headed_by(line, self.wanted).transpose() {
-                found = Some(header.map(rows));
-            }
+            found = (Table::headed_by(line, number, self.wanted).transpose()).or(found);
         }
         found.transpose()
-    }
-}
-
-/// A table, and how far it has been read.
-struct Rows<'a> {
-    table: Table<'a>,
-    header_line: u64,
-    line: u64,
-    /// Where the current row began.
-    row_line: u64,
-}
-
-impl Rows<'_> {
-    fn unclosed_quote(&self) -> anyhow::Error {
-        anyhow!(
-            "the quote that opens on line {} is never closed",
-            self.row_line
-        )
     }
 }
 
@@ -259,19 +219,21 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(reader: &'a Reader<'_>) -> Self {
+        let matcher = Matcher::new(reader.policy, reader.wanted);
         Self {
             catalogue: &reader.catalogue,
             access: AccessLog::new(reader.wanted),
             json: JsonLines::new(reader.wanted),
             entry: Entry::new(reader.wanted),
-            batch: Batch::new(
-                Matcher::new(reader.policy, reader.wanted),
-                reader.keeps_lines,
-            ),
+            batch: Batch::new(matcher, reader.keeps_lines),
         }
     }
 
-    fn parse(&mut self, block: &Block, mut rows: Option<&mut Rows<'_>>) -> anyhow::Result<Parsed> {
+    fn parse(
+        &mut self,
+        block: &Block,
+        mut table: Option<&mut Table<'_>>,
+    ) -> anyhow::Result<Parsed> {
         let mut parsed = Parsed {
             index: block.index,
             ..Parsed::default()
@@ -279,8 +241,8 @@ impl<'a> Worker<'a> {
         for line in block.lines() {
             parsed.lines += 1;
             self.entry.clear();
-            let read = match &mut rows {
-                Some(rows) => self.read_row(line, rows)?,
+            let read = match &mut table {
+                Some(table) => table.read_line(line, &mut self.entry)?,
                 None => self.read_line(line, parsed.lines),
             };
             match read {
@@ -316,23 +278,4 @@ impl<'a> Worker<'a> {
         }
         Ok(Line::Request)
     }
-
-    fn read_row(
-        &mut self,
-        line: &[u8],
-        rows: &mut Rows<'_>,
-    ) -> anyhow::Result<Result<Line, Cause>> {
-        rows.line += 1;
-        if !rows.table.is_in_quotes() {
-            rows.row_line = rows.line;
-        }
-        ensure!(!rows.table.is_overlong(), rows.unclosed_quote());
-        Ok(match line {
-            _ if line.len() > MAX_LINE => Err(OVERLONG),
-            _ if line.is_empty() || rows.line <= rows.header_line => Ok(Line::Filler),
-            _ => rows.table.read(line, &mut self.entry),
-        })
-    }
 }
-
-const OVERLONG: Cause = Cause::Borrowed("longer than 1 MiB");

@@ -10,6 +10,8 @@ use crate::words::{SECOND, instant, number, plural};
 const DAY: u64 = 86_400 * SECOND;
 /// The height of a strip, in its own units.
 const HEIGHT: f64 = 100.0;
+const LEGEND: &str = "<p class=legend><i class=passed></i>admitted <i class=rejected></i>rejected \
+                      <i class=offered></i>offered, admitted later</p>";
 
 /// One line of a chart of traffic over time.
 pub struct Strip<'a> {
@@ -26,53 +28,37 @@ pub fn strips(strips: &[Strip<'_>], axis: Axis, grid: Option<u64>) -> String {
     let grid = grid.unwrap_or_else(|| round_span((axis.end() - axis.start) / 8));
     let gridlines = (axis.start.next_multiple_of(grid)..axis.end()).step_by(grid as usize);
     let steps_to = |time: u64| (time - axis.start) as f64 / axis.step as f64;
-    let top = strips
-        .iter()
-        .map(|strip| strip.series.highest())
-        .max()
-        .unwrap_or(0)
-        .max(1);
+    let top = (strips.iter()).fold(1, |top, strip| strip.series.highest().max(top));
 
-    let mut html = String::from("<div class=strips>");
-    for (
-        index,
-        Strip {
-            name,
-            series,
-            figure,
-            caption,
-            is_alarming,
-        },
-    ) in strips.iter().enumerate()
-    {
-        let scale = if index == 0 {
-            format!("<i>{}</i>", number(top))
-        } else {
-            String::new()
-        };
-        let lines: String = gridlines
-            .clone()
-            .map(|time| format!("M{:.2} 0V{HEIGHT}", steps_to(time)))
-            .collect();
+    let mut html = format!("{LEGEND}<div class=strips>");
+    let line = |time| format!("M{:.2} 0V{HEIGHT}", steps_to(time));
+    let lines = String::from_iter(gridlines.clone().map(line));
+    // Only the first strip shows it.
+    let mut scale = format!("<i>{}</i>", number(top));
+    for strip in strips {
         _ = write!(
             html,
             "\n<b>{name}</b><div class=plot>{scale}<svg viewBox='0 0 {steps} {HEIGHT}' preserveAspectRatio=none \
              role=img aria-label='{name}: {figure} {caption}'><path class=grid d='{lines}'/>{bars}</svg></div>\
              <p{alarm}><strong>{figure}</strong> {caption}</p>",
-            name = Html(name),
+            name = Html(strip.name),
+            scale = std::mem::take(&mut scale),
+            figure = strip.figure,
+            caption = strip.caption,
             steps = axis.steps,
-            bars = bars(series, top),
-            alarm = if *is_alarming { " class=alarm" } else { "" },
+            bars = bars(strip.series, top),
+            alarm = if strip.is_alarming {
+                " class=alarm"
+            } else {
+                ""
+            },
         );
     }
     html += "<div class=axis>";
     for time in gridlines {
         let left = 100.0 * steps_to(time) / axis.steps as f64;
-        _ = write!(
-            html,
-            "<span style='left:{left:.2}%'>{}</span>",
-            clock(time, grid, axis)
-        );
+        let label = clock(time, grid, axis);
+        _ = write!(html, "<span style='left:{left:.2}%'>{label}</span>");
     }
     html + "</div></div>\n"
 }
@@ -83,34 +69,24 @@ fn bars(series: &Series, top: u64) -> String {
         0 => 0.0,
         _ => (HEIGHT * amount as f64 / top as f64).max(2.0),
     };
-    let [mut offered, mut passed, mut rejected, mut tips] = [const { String::new() }; 4];
-    for step in 0..series.axis.steps {
-        let amounts = [
-            series.offered[step],
-            series.passed[step],
-            series.rejected[step],
-        ];
-        let floors = [0.0, 0.0, height(amounts[1])];
-        for ((path, amount), floor) in [&mut offered, &mut passed, &mut rejected]
-            .into_iter()
-            .zip(amounts)
-            .zip(floors)
-        {
-            if amount > 0 {
-                _ = write!(
-                    path,
-                    "M{step}.1 {:.1}h.8v-{:.1}h-.8z",
-                    HEIGHT - floor,
-                    height(amount)
-                );
-            }
-        }
+    let bar = |step: usize, floor: u64, amount: u64| match amount {
+        0 => String::new(),
+        _ => format!(
+            "M{step}.1 {:.1}h.8v-{:.1}h-.8z",
+            HEIGHT - height(floor),
+            height(amount)
+        ),
+    };
+    let [mut behind, mut front, mut on_top, mut tips] = [const { String::new() }; 4];
+    let axis = series.axis;
+    for step in 0..axis.steps {
+        let amounts = [&series.offered, &series.passed, &series.rejected].map(|it| it[step]);
+        let [offered, passed, rejected] = amounts;
+        behind += &bar(step, 0, offered);
+        front += &bar(step, 0, passed);
+        on_top += &bar(step, passed, rejected);
         if amounts != [0; 3] {
-            let time = clock(
-                series.axis.start + step as u64 * series.axis.step,
-                series.axis.step,
-                series.axis,
-            );
+            let time = clock(axis.start + step as u64 * axis.step, axis.step, axis);
             let [offered, passed, rejected] = amounts.map(number);
             _ = write!(
                 tips,
@@ -120,7 +96,7 @@ fn bars(series: &Series, top: u64) -> String {
         }
     }
     format!(
-        "<path class=offered d='{offered}'/><path class=passed d='{passed}'/><path class=rejected d='{rejected}'/>{tips}"
+        "<path class=offered d='{behind}'/><path class=passed d='{front}'/><path class=rejected d='{on_top}'/>{tips}"
     )
 }
 
@@ -140,15 +116,9 @@ fn clock(time: u64, step: u64, axis: Axis) -> String {
 pub fn spread(peaks: &[u64], limit: u64, limit_in_words: &str) -> String {
     const BINS: f64 = 16.0;
     let pivot = limit.max(1) as f64;
-    let lowest = peaks
-        .iter()
-        .min()
-        .map_or(pivot, |&peak| pivot.min(peak as f64));
-    let highest = peaks
-        .iter()
-        .max()
-        .map_or(pivot, |&peak| pivot.max(peak as f64));
-    let (lowest, highest) = (lowest.min(pivot / 4.0).max(1.0), highest.max(pivot * 2.0));
+    let rates = peaks.iter().map(|&peak| peak as f64);
+    let lowest = rates.clone().fold(pivot / 4.0, f64::min).max(1.0);
+    let highest = rates.fold(pivot * 2.0, f64::max);
     let factor = (highest / lowest).powf(1.0 / BINS);
     let powers = (lowest / pivot).log(factor).floor() as i32
         ..=(highest / pivot).log(factor).floor() as i32 + 1;
@@ -164,10 +134,7 @@ pub fn spread(peaks: &[u64], limit: u64, limit_in_words: &str) -> String {
         counts[tops.partition_point(|top| top < peak).min(tops.len() - 1)] += 1;
     }
 
-    let tallest = counts
-        .iter()
-        .max()
-        .map_or(1.0, |&count| (count.max(1) as f64).sqrt());
+    let tallest = (counts.iter().copied().fold(1, u64::max) as f64).sqrt();
     let mut html = String::from("<div class=scroll><div class=spread>");
     for (&top, &count) in tops.iter().zip(&counts) {
         _ = write!(
@@ -177,10 +144,9 @@ pub fn spread(peaks: &[u64], limit: u64, limit_in_words: &str) -> String {
             class = if top > limit { " class=over" } else { "" },
             clients = plural(count, "client"),
             top = number(top),
-            count = if count > 0 {
-                number(count)
-            } else {
-                String::new()
+            count = match count {
+                0 => String::new(),
+                _ => number(count),
             },
             height = 84.0 * (count as f64).sqrt() / tallest,
         );

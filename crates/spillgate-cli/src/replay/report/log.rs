@@ -5,10 +5,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use foldhash::HashSet;
 use serde::Serialize;
-use spillgate::policy::{Policy, Rule};
+use spillgate::policy::{Network, Policy, Rule};
 
 use crate::replay::input::{Field, Unreadable, Wanted};
 use crate::replay::study::Study;
+use crate::replay::tally::Tally;
 use crate::replay::traffic::Traffic;
 use crate::words::{SECOND, instant, number, plural, span};
 
@@ -122,15 +123,10 @@ impl Log {
         ];
         let parts = parts.into_iter().filter(|(is_needed, ..)| *is_needed);
         let parts = parts.map(|(_, field, name)| (field, name.to_owned()));
-        let headers = needs
-            .headers
-            .iter()
-            .filter_map(|name| Some((wanted.header(name)?, format!("the header {name}"))));
-        let lacking: Vec<_> = parts
-            .chain(headers)
-            .filter(|(field, _)| !gaps.has(*field))
-            .map(|(_, name)| name)
-            .collect();
+        let header = |name| Some((wanted.header(name)?, format!("the header {name}")));
+        let needed = parts.chain(needs.headers.iter().filter_map(header));
+        let lacking = needed.filter(|(field, _)| !gaps.has(*field));
+        let lacking = Vec::from_iter(lacking.map(|(_, name)| name));
         if !lacking.is_empty() {
             let instead = match gaps.has(Field::Key) {
                 true => ", and the log's key stood in for a missing key",
@@ -153,22 +149,18 @@ impl Log {
                 plural(row.tally.offered, "request"),
             ));
         }
-        let trials = || study.trials.iter().map(|trial| trial.overall());
-        if let Some(bytes) = trials()
-            .map(|all| all.state_bytes)
-            .max()
-            .filter(|&bytes| bytes > DEFAULT_MAX_MEMORY * 9 / 10)
-        {
+        let most = |of: fn(&Tally) -> usize| {
+            let each = study.trials.iter().map(|trial| of(trial.overall()));
+            each.max().unwrap_or(0)
+        };
+        let (bytes, held) = (most(|it| it.state_bytes), most(|it| it.most_held));
+        if bytes > DEFAULT_MAX_MEMORY * 9 / 10 {
             self.notes.push(format!(
                 "the state reached {}; a replay forgets no key, but serve would, unless --max-memory is well above that",
                 ByteSize(bytes as u64)
             ));
         }
-        if let Some(held) = trials()
-            .map(|all| all.most_held)
-            .max()
-            .filter(|&held| held > DEFAULT_MAX_HELD)
-        {
+        if held > DEFAULT_MAX_HELD {
             self.notes.push(format!(
                 "up to {} requests waited at once; serve would reject those beyond its max_held (10,000 by default)",
                 number(held as u64)
@@ -178,9 +170,7 @@ impl Log {
 }
 
 fn is_network(word: &str) -> bool {
-    word.trim_end_matches([',', ';'])
-        .parse::<spillgate::policy::Network>()
-        .is_ok()
+    word.trim_end_matches([',', ';']).parse::<Network>().is_ok()
 }
 
 /// Counts the clients that `includes` picks under any rule. One key under two rules is one client.
@@ -190,14 +180,11 @@ pub fn count_clients(
     includes: impl Fn(usize, usize) -> bool,
 ) -> u64 {
     let clients = |rule| (0..traffic.kinds.client_count(rule)).map(move |client| (rule, client));
-    let picked = (0..rules)
-        .flat_map(clients)
-        .filter(|&(rule, client)| includes(rule, client));
+    let all = (0..rules).flat_map(clients);
+    let picked = all.filter(|&(rule, client)| includes(rule, client));
     if rules == 1 {
         return picked.count() as u64;
     }
     let keys = picked.map(|(rule, client)| traffic.kinds.bare_key(rule, client as u32));
-    keys.filter(|&key| key != "global")
-        .collect::<HashSet<_>>()
-        .len() as u64
+    HashSet::from_iter(keys.filter(|&key| key != "global")).len() as u64
 }

@@ -13,24 +13,17 @@ use crate::replay::tally::{Subject, Tally};
 use crate::words::{excerpt, per, percent, plural, span};
 
 const STYLE: &str = include_str!("page.css");
-const LEGEND: &str = "<p class=legend><i class=passed></i>admitted <i class=rejected></i>rejected \
-                      <i class=offered></i>offered, admitted later</p>";
 
 pub fn page(study: &Study<'_>, summary: &Summary, subjects: &[Subject]) -> String {
     let (rows, log) = (study.rows(), &summary.log);
-    let title = match study.plan.is_by_algorithm {
-        true => format!(
-            "What {} would have done",
-            without_algorithm(&rows[0].limits[0].to_string())
-        ),
-        false => "What this policy would have done".to_owned(),
+    let tried = match study.plan.is_by_algorithm {
+        true => without_algorithm(&rows[0].limits[0].to_string()),
+        false => "this policy".to_owned(),
     };
+    let title = format!("What {tried} would have done");
     // Whoever is sent the page has no use for the sender's directories.
-    let files = log
-        .files
-        .iter()
-        .map(|path| path.rsplit(['/', '\\']).next().unwrap_or(path));
-    let files = excerpt(files.collect::<Vec<_>>().join(", ").as_bytes(), 120);
+    let names = (log.files.iter()).filter_map(|path| path.rsplit(['/', '\\']).next());
+    let files = excerpt(Vec::from_iter(names).join(", ").as_bytes(), 120);
     let mut html = format!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8>\n\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
@@ -57,9 +50,7 @@ pub fn page(study: &Study<'_>, summary: &Summary, subjects: &[Subject]) -> Strin
     }
     html += "</section>\n";
 
-    let mut close_ups = subjects
-        .iter()
-        .map(|subject| close_up(study, &rows, subject));
+    let mut close_ups = subjects.iter().map(|it| close_up(study, &rows, it));
     html.extend(close_ups.next());
     html += &overview(study, &rows);
     html += &spreads(study);
@@ -78,14 +69,9 @@ fn section(title: &str, lead: &str, body: &str) -> String {
 }
 
 fn overview(study: &Study<'_>, rows: &[Row<'_>]) -> String {
-    let whole = study.trials[0]
-        .whole
-        .iter()
-        .map(|whole| ("all requests", whole));
+    let whole = study.trials[0].whole.iter().map(|it| ("all requests", it));
     let tallies = whole.chain(rows.iter().map(|row| (row.name.as_str(), row.tally)));
-    let strips: Vec<_> = tallies
-        .filter_map(|(name, tally)| overview_strip(name, tally))
-        .collect();
+    let strips = Vec::from_iter(tallies.filter_map(overview_strip));
     let Some(axis) = strips.first().map(|strip| strip.series.axis) else {
         return String::new();
     };
@@ -93,14 +79,10 @@ fn overview(study: &Study<'_>, rows: &[Row<'_>]) -> String {
         "Requests from all clients, offered against admitted. Each bar is {}.",
         span(axis.step)
     );
-    section(
-        "All traffic",
-        &lead,
-        &(LEGEND.to_owned() + &charts::strips(&strips, axis, None)),
-    )
+    section("All traffic", &lead, &charts::strips(&strips, axis, None))
 }
 
-fn overview_strip<'a>(name: &'a str, tally: &'a Tally) -> Option<Strip<'a>> {
+fn overview_strip<'a>((name, tally): (&'a str, &'a Tally)) -> Option<Strip<'a>> {
     Some(Strip {
         name,
         series: tally.overview.as_ref()?,
@@ -114,22 +96,17 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
     let rule = &study.plan.matching().rules()[subject.rule];
     let rate = rule.limits()[subject.limit].rate();
     let (per, mut strips) = (|amount| per(amount, rate.period()), Vec::new());
-    for row in rows.iter().filter(|row| row.rule == subject.rule) {
-        for own in row
-            .tally
-            .close_ups
-            .iter()
-            .filter(|own| own.subject.client == subject.client)
-        {
+    let rows = rows.iter().filter(|row| row.rule == subject.rule);
+    for row in rows.clone() {
+        let close_ups = row.tally.close_ups.iter();
+        for own in close_ups.filter(|own| own.subject.client == subject.client) {
+            let times = own.most as f64 / rate.count() as f64;
             strips.push(Strip {
                 name: &row.name,
                 series: &own.series,
                 figure: per(own.most),
                 caption: match own.most > rate.count() && rate.count() > 0 {
-                    true => format!(
-                        "peak, {:.2}× the limit",
-                        own.most as f64 / rate.count() as f64
-                    ),
+                    true => format!("peak, {times:.2}× the limit"),
                     false => "peak".to_owned(),
                 },
                 is_alarming: own.most > rate.count(),
@@ -139,65 +116,42 @@ fn close_up(study: &Study<'_>, rows: &[Row<'_>], subject: &Subject) -> String {
     let peak = study.survey.rules[subject.rule].peaks[subject.limit][subject.client as usize];
     let key = (study.traffic).shown_key(study.plan.matching(), subject.rule, subject.client);
     let key = excerpt(key.as_bytes(), 60);
-    let uses = |algorithm| {
-        rows.iter().any(|row| {
-            row.rule == subject.rule && row.limits[subject.limit].algorithm() == algorithm
-        })
-    };
+    let algorithms = Vec::from_iter(rows.map(|row| row.limits[subject.limit].algorithm()));
     let mut lead = format!(
         "It sent up to {} against a limit of {}. Each bar is {}.",
         per(peak.amount),
         per(rate.count()),
         span(subject.axis.step)
     );
-    if uses(Algorithm::FixedWindow) {
+    if algorithms.contains(&Algorithm::FixedWindow) {
         lead += " A fixed window starts afresh at each line.";
     }
-    if uses(Algorithm::LeakyBucket) {
+    if algorithms.contains(&Algorithm::LeakyBucket) {
         lead += " A leaky bucket lets its queue out evenly.";
     }
     let chart = charts::strips(&strips, subject.axis, Some(micros(rate.period())));
-    section(
-        &format!("A busy client up close: <code>{}</code>", Html(&key)),
-        &lead,
-        &(LEGEND.to_owned() + &chart),
-    )
+    let title = format!("A busy client up close: <code>{}</code>", Html(&key));
+    section(&title, &lead, &chart)
 }
 
 fn spreads(study: &Study<'_>) -> String {
     let mut html = String::new();
-    for (rule, demand) in study
-        .plan
-        .matching()
-        .rules()
-        .iter()
-        .zip(&study.survey.rules)
-    {
-        for (rate, peaks) in rule.limits().iter().map(Limit::rate).zip(&demand.peaks) {
-            let peaks: Vec<_> = peaks
-                .iter()
-                .map(|peak| peak.amount)
-                .filter(|&amount| amount > 0)
-                .collect();
+    let rules = study.plan.matching().rules();
+    for (rule, demand) in rules.iter().zip(&study.survey.rules) {
+        for (period, rate) in rule.limits().iter().map(Limit::rate).enumerate() {
+            let peaks = Vec::from_iter(demand.amounts(period).filter(|&amount| amount > 0));
             if peaks.is_empty() {
                 continue;
             }
-            let (all, within) = (
-                peaks.len() as u64,
-                peaks.iter().filter(|&&peak| peak <= rate.count()).count() as u64,
-            );
+            let all = peaks.len() as u64;
+            let within = peaks.iter().filter(|&&peak| peak <= rate.count()).count() as u64;
+            let (share, clients) = (percent(within, all), plural(all, "client"));
             let limit = per(rate.count(), rate.period());
-            let name = if study.plan.is_by_algorithm {
-                String::new()
-            } else {
-                format!("{}: ", Html(rule.name()))
+            let name = match study.plan.is_by_algorithm {
+                true => String::new(),
+                false => format!("{}: ", Html(rule.name())),
             };
-            _ = write!(
-                html,
-                "<h3>{name}{} of {} stayed within {limit}</h3>",
-                percent(within, all),
-                plural(all, "client")
-            );
+            html += &format!("<h3>{name}{share} of {clients} stayed within {limit}</h3>");
             html += &charts::spread(&peaks, rate.count(), &limit);
         }
     }

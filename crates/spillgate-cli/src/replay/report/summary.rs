@@ -98,17 +98,11 @@ impl Summary {
                 ..Figures::of("all requests".to_owned(), &[], whole)
             }
         });
-        let highest = study.survey.rules[0]
-            .peaks
-            .iter()
-            .map(|peaks| peaks.iter().map(|peak| peak.amount).max().unwrap_or(0));
+        let limits = if is_by_algorithm { rows[0].limits } else { &[] };
+        let highest = |period| study.survey.rules[0].amounts(period).max().unwrap_or(0);
         Self {
             offered: Offered {
-                most_in_period: if is_by_algorithm {
-                    Most::each(rows[0].limits, highest)
-                } else {
-                    Vec::new()
-                },
+                most_in_period: Most::each(limits, highest),
                 peak_per_second: study.survey.peak_rate,
             },
             results: (rows.iter())
@@ -131,11 +125,11 @@ impl Summary {
             [first, ..] if self.is_by_algorithm => {
                 text += &format!("Limit: {}\n", without_algorithm(&first.limits[0]))
             }
-            rules => text.extend(
-                rules
-                    .iter()
-                    .map(|rule| format!("{}: {}\n", rule.name, rule.limits.join(" and "))),
-            ),
+            rules => {
+                for rule in rules {
+                    text += &format!("{}: {}\n", rule.name, rule.limits.join(" and "));
+                }
+            }
         }
         text += &format!("\n{}\n", self.results_table().for_terminal());
         match self.hardest_hit_table() {
@@ -147,10 +141,9 @@ impl Summary {
     }
 
     pub(super) fn results_table(&self) -> Table {
-        let name = if self.is_by_algorithm {
-            "algorithm"
-        } else {
-            "rule"
+        let name = match self.is_by_algorithm {
+            true => "algorithm",
+            false => "rule",
         };
         let mut table = Table::new([
             name,
@@ -167,20 +160,14 @@ impl Summary {
         if self.is_by_algorithm {
             let mut row: Vec<_> = (0..9).map(|_| Cell::default()).collect();
             (row[0], row[1]) = ("no limit".into(), number(self.log.requests).into());
-            (row[4], row[5]) = (
-                Most::in_words(&self.offered.most_in_period),
-                per_second(self.offered.peak_per_second),
-            );
+            row[4] = Most::in_words(&self.offered.most_in_period);
+            row[5] = per_second(self.offered.peak_per_second);
             table.rows.push(row);
         }
         for own in self.results.iter().chain(&self.total) {
+            let shadow = if own.shadow { " (shadow)" } else { "" };
             table.rows.push(vec![
-                if own.shadow {
-                    format!("{} (shadow)", own.name)
-                } else {
-                    own.name.clone()
-                }
-                .into(),
+                format!("{}{shadow}", own.name).into(),
                 number(own.admitted).into(),
                 Cell::with_aside(number(own.rejected), percent(own.rejected, own.offered)),
                 number(own.clients_affected).into(),
@@ -200,12 +187,8 @@ impl Summary {
             true => names.clone().map(|name| name.replace('-', "-\n")).collect(),
             false => vec!["rule".to_owned(), "rejected".to_owned()],
         };
-        let mut table = Table::new(
-            ["client", "sent", "peak"]
-                .map(str::to_owned)
-                .into_iter()
-                .chain(last_columns),
-        );
+        let first_columns = ["client", "sent", "peak"].map(str::to_owned);
+        let mut table = Table::new(first_columns.into_iter().chain(last_columns));
         for hit in &self.hardest_hit {
             let mut row = vec![
                 excerpt(hit.key.as_bytes(), 44).into(),
@@ -213,11 +196,8 @@ impl Summary {
                 Most::in_words(&hit.peak),
             ];
             row.extend(hit.rule.iter().map(Cell::from));
-            row.extend(
-                names
-                    .clone()
-                    .filter_map(|name| Some(number(*hit.rejected.get(name)?).into())),
-            );
+            let counts = names.clone().filter_map(|name| hit.rejected.get(name));
+            row.extend(counts.map(|count| number(*count).into()));
             table.rows.push(row);
         }
         (!table.rows.is_empty()).then_some(table)
@@ -233,6 +213,7 @@ pub fn without_algorithm(limit: &str) -> String {
 
 impl Figures {
     fn of(name: String, limits: &[Limit], tally: &Tally) -> Self {
+        let affected = tally.rejected_by_client.iter().filter(|&&count| count > 0);
         Self {
             name,
             limits: limits.iter().map(Limit::to_string).collect(),
@@ -241,12 +222,8 @@ impl Figures {
             admitted: tally.admitted,
             rejected: tally.rejected,
             clients: tally.rejected_by_client.len() as u64,
-            clients_affected: tally
-                .rejected_by_client
-                .iter()
-                .filter(|&&count| count > 0)
-                .count() as u64,
-            most_in_period: Most::each(limits, tally.most.iter().copied()),
+            clients_affected: affected.count() as u64,
+            most_in_period: Most::each(limits, |period| tally.most[period]),
             peak_per_second: tally.rate.peak,
             delay_median: Seconds(tally.delays.percentile(50)),
             delay_p99: Seconds(tally.delays.percentile(99)),
@@ -256,17 +233,13 @@ impl Figures {
 }
 
 impl Most {
-    fn each(limits: &[Limit], amounts: impl Iterator<Item = u64>) -> Vec<Self> {
-        let periods = limits
-            .iter()
-            .map(|limit| Seconds(limit.rate().period().as_micros() as u64));
-        periods
-            .zip(amounts)
-            .map(|(period_seconds, amount)| Self {
-                period_seconds,
-                amount,
-            })
-            .collect()
+    /// `amount` is given the position of each limit.
+    fn each(limits: &[Limit], amount: impl Fn(usize) -> u64) -> Vec<Self> {
+        let most = |(position, limit): (usize, &Limit)| Self {
+            period_seconds: Seconds(limit.rate().period().as_micros() as u64),
+            amount: amount(position),
+        };
+        limits.iter().enumerate().map(most).collect()
     }
 
     fn in_words(each: &[Self]) -> Cell {
@@ -278,40 +251,28 @@ impl Most {
 fn hardest_hit(study: &Study<'_>, rows: &[Row<'_>]) -> Vec<Hit> {
     let kinds = &study.traffic.kinds;
     // A rule's rows: one for each algorithm, or just its own.
-    let rows_of = |rule: usize| {
-        if study.plan.is_by_algorithm {
-            rows
-        } else {
-            &rows[rule..=rule]
-        }
+    let rows_of = |rule: usize| match study.plan.is_by_algorithm {
+        true => rows,
+        false => &rows[rule..=rule],
     };
     let clients = (0..study.survey.rules.len()).flat_map(|rule| {
-        let rejected = move |client| {
-            rows_of(rule)
-                .iter()
-                .map(|row| row.tally.rejected_by_client[client])
-                .sum::<u64>()
-        };
-        (0..kinds.client_count(rule)).map(move |client| (rejected(client), rule, client))
+        (0..kinds.client_count(rule)).filter_map(move |client| {
+            let each = rows_of(rule).iter();
+            let rejected: u64 = each.map(|row| row.tally.rejected_by_client[client]).sum();
+            (rejected > 0).then_some((rejected, rule, client))
+        })
     });
     let rank = |&(rejected, rule, client): &(u64, usize, usize)| {
         (Reverse(rejected), rule, kinds.key(rule, client as u32))
     };
-    let hardest = first_by(
-        clients.filter(|(rejected, ..)| *rejected > 0),
-        HARDEST_HIT_SHOWN,
-        rank,
-    );
+    let hardest = first_by(clients, HARDEST_HIT_SHOWN, rank);
     let hit = |(_, rule, client): (u64, usize, usize)| {
         let (demand, rows) = (&study.survey.rules[rule], rows_of(rule));
         Hit {
             key: (study.traffic).shown_key(study.plan.matching(), rule, client as u32),
             rule: (!study.plan.is_by_algorithm).then(|| rows[0].name.clone()),
             requests: demand.requests[client],
-            peak: Most::each(
-                rows[0].limits,
-                demand.peaks.iter().map(|peaks| peaks[client].amount),
-            ),
+            peak: Most::each(rows[0].limits, |period| demand.peaks[period][client].amount),
             rejected: rows
                 .iter()
                 .map(|row| (row.name.clone(), row.tally.rejected_by_client[client]))

@@ -43,26 +43,17 @@ impl Table {
         for (column, head) in self.head.iter().enumerate() {
             let (upper, lower) = head.split_once('\n').unwrap_or(("", head));
             let cells = self.rows.iter().map(|row| &row[column]);
-            let aside_width = cells
-                .clone()
-                .map(|cell| measure_text_width(&cell.aside))
-                .max()
-                .unwrap_or(0);
+            let aside_width = widest(cells.clone().map(|cell| &cell.aside));
             let cells = cells.map(|Cell { text, aside }| match aside_width {
                 0 => text.clone(),
                 width => format!("{text} {}", style(format!("{aside:>width$}")).dim()),
             });
             let head = [upper, lower].map(|text| style(text).bold().to_string());
             let texts: Vec<_> = head.into_iter().chain(cells).collect();
-            let width = texts
-                .iter()
-                .map(|text| measure_text_width(text))
-                .max()
-                .unwrap_or(0);
-            let (gap, side) = if column == 0 {
-                ("", Alignment::Left)
-            } else {
-                ("  ", Alignment::Right)
+            let width = widest(texts.iter());
+            let (gap, side) = match column {
+                0 => ("", Alignment::Left),
+                _ => ("  ", Alignment::Right),
             };
             for (line, text) in lines.iter_mut().zip(&texts) {
                 _ = write!(line, "{gap}{}", pad_str(text, width, side, None));
@@ -90,6 +81,10 @@ impl Table {
         }
         html + "</table></div>\n"
     }
+}
+
+fn widest<'a>(texts: impl Iterator<Item = &'a String>) -> usize {
+    texts.map(|it| measure_text_width(it)).max().unwrap_or(0)
 }
 
 /// Text that stays text in a page, between tags or in a quoted attribute.

@@ -6,23 +6,11 @@ use anyhow::Context;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
+#[derive(Default)]
 pub struct Interner {
     bytes: Vec<u8>,
-    /// String `n` lies between bounds `n` and `n + 1`.
-    bounds: Vec<u32>,
     table: HashTable<Slot>,
     hasher: RandomState,
-}
-
-impl Default for Interner {
-    fn default() -> Self {
-        Self {
-            bytes: Vec::new(),
-            bounds: vec![0],
-            table: HashTable::new(),
-            hasher: RandomState::default(),
-        }
-    }
 }
 
 /// Has all that a search needs short of the string itself, since each step away misses the cache.
@@ -59,31 +47,32 @@ impl Interner {
         self.bytes.extend_from_slice(text);
         let end = u32::try_from(self.bytes.len()).ok();
         let end = end.context("the distinct keys take over 4 GiB; replay less at a time")?;
-        self.bounds.push(end);
-        self.table.insert_unique(
-            widened(hash),
-            Slot {
-                hash,
-                id,
-                start,
-                end,
-            },
-            |slot| widened(slot.hash),
-        );
+        let slot = Slot {
+            hash,
+            id,
+            start,
+            end,
+        };
+        (self.table).insert_unique(widened(hash), slot, |slot| widened(slot.hash));
         Ok(id)
     }
 
     /// Gives up the search table. Every string must be UTF-8.
     pub fn into_texts(self) -> Texts {
+        let mut bounds = vec![0; self.table.len() + 1];
+        for slot in self.table {
+            bounds[slot.id as usize + 1] = slot.end;
+        }
         Texts {
             text: String::from_utf8(self.bytes).expect("only text was interned"),
-            bounds: self.bounds,
+            bounds,
         }
     }
 }
 
 pub struct Texts {
     text: String,
+    /// String `n` lies between bounds `n` and `n + 1`.
     bounds: Vec<u32>,
 }
 
