@@ -20,9 +20,9 @@ pub(crate) const MAX_COUNT: u64 = 1_000_000_000_000;
 const MIN_PERIOD: Duration = Duration::from_millis(1);
 const MAX_PERIOD: Duration = Duration::from_micros(366 * DAY);
 
-struct Unit {
+pub(crate) struct Unit {
     micros: u64,
-    short: &'static str,
+    pub short: &'static str,
     word: &'static str,
     also: &'static [&'static str],
 }
@@ -152,22 +152,23 @@ impl Rate {
 
     /// "5 per 15 minutes".
     pub(crate) fn in_words(&self) -> String {
-        match self.largest_unit() {
+        match in_largest_unit(self.period, WEEK) {
             (1, unit) => format!("{} per {}", self.count, unit.word),
             (many, unit) => format!("{} per {many} {}s", self.count, unit.word),
         }
     }
+}
 
-    fn largest_unit(&self) -> (u64, &'static Unit) {
-        let whole = |unit: &&Unit| self.period.is_multiple_of(unit.micros);
-        let unit = UNITS.iter().find(whole).expect("1 µs divides any period");
-        (self.period / unit.micros, unit)
-    }
+/// A time in the largest unit that divides it, of those up to `most`.
+pub(crate) fn in_largest_unit(time: u64, most: u64) -> (u64, &'static Unit) {
+    let whole = |unit: &&Unit| unit.micros <= most && time.is_multiple_of(unit.micros);
+    let unit = UNITS.iter().find(whole).expect("1 µs divides any time");
+    (time / unit.micros, unit)
 }
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&match self.largest_unit() {
+        f.pad(&match in_largest_unit(self.period, WEEK) {
             (1, unit) => format!("{}/{}", self.count, unit.short),
             (many, unit) => format!("{}/{many}{}", self.count, unit.short),
         })

@@ -8,8 +8,8 @@ use http::{Response, StatusCode};
 /// A status and its cause in words.
 #[derive(Debug)]
 pub struct Problem {
-    status: StatusCode,
-    detail: Cow<'static, str>,
+    pub status: StatusCode,
+    pub detail: Cow<'static, str>,
 }
 
 impl Problem {
@@ -29,16 +29,6 @@ impl Problem {
     /// Our trouble, which may pass.
     pub fn unavailable(detail: impl Into<Cow<'static, str>>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
-    }
-
-    /// Its HTTP status.
-    pub fn status(&self) -> StatusCode {
-        self.status
-    }
-
-    /// Its cause in words.
-    pub fn detail(&self) -> &str {
-        &self.detail
     }
 
     /// The problem as a response.

@@ -1,17 +1,20 @@
 //! Certificates: ours, kept current, and those that vouch for an upstream or a client.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use arc_swap::ArcSwap;
 use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use spillgate::pem::{certificates, private_key};
 use tokio_rustls::TlsAcceptor;
+
+use super::reload::WatchedFiles;
 
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub const HTTP_2: &[u8] = b"h2";
@@ -26,12 +29,11 @@ pub struct IdentityFiles {
 }
 
 #[derive(Debug)]
-struct Identity(RwLock<Arc<CertifiedKey>>);
+struct Identity(ArcSwap<CertifiedKey>);
 
 impl ResolvesServerCert for Identity {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let current = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        Some(Arc::clone(&current))
+        Some(self.0.load_full())
     }
 }
 
@@ -49,8 +51,9 @@ pub fn acceptor(
         }
         None => WebPkiClientVerifier::no_client_auth(),
     };
-    let seen = files.contents();
-    let identity = Arc::new(Identity(RwLock::new(files.load()?)));
+    let paths = vec![files.chain.clone(), files.key.clone()];
+    let watched = WatchedFiles::new(move || paths.clone());
+    let identity = Arc::new(Identity(files.load()?.into()));
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
@@ -60,7 +63,7 @@ pub fn acceptor(
     config.ticketer = rustls::crypto::ring::Ticketer::new()?;
     thread::Builder::new()
         .name("spillgate-certificate".into())
-        .spawn(move || files.follow(seen, &identity))?;
+        .spawn(move || files.follow(watched, &identity))?;
     Ok(Arc::new(config).into())
 }
 
@@ -99,8 +102,6 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-type Contents = [Option<Vec<u8>>; 2];
-
 impl IdentityFiles {
     /// From two `flags`, which must be given together or not at all.
     pub fn new(
@@ -118,10 +119,6 @@ impl IdentityFiles {
         }
     }
 
-    fn contents(&self) -> Contents {
-        [&self.chain, &self.key].map(|path| fs::read(path).ok())
-    }
-
     fn load(&self) -> anyhow::Result<Arc<CertifiedKey>> {
         let (chain_name, key_name) = (self.chain.display(), self.key.display());
         let [chain_flag, key_flag] = self.flags;
@@ -136,25 +133,20 @@ impl IdentityFiles {
         })
     }
 
-    fn follow(&self, mut tried: Contents, identity: &Identity) {
-        let mut previous = tried.clone();
+    fn follow(&self, mut watched: WatchedFiles, identity: &Identity) {
         loop {
             thread::sleep(LOOK_EVERY);
-            let current = self.contents();
-            // A half-written chain can be valid, so the files must first have come to rest.
-            if current == previous && current != tried {
-                tried.clone_from(&current);
-                let loaded = self.load();
-                crate::monitor::events::CERTIFICATE_RELOADS.record(loaded.is_ok());
-                match loaded {
-                    Ok(new) => {
-                        *identity.0.write().unwrap_or_else(PoisonError::into_inner) = new;
-                        tracing::info!("serving the new certificate");
-                    }
-                    Err(error) => tracing::warn!("keeping the old certificate: {error:#}"),
+            let Some(loaded) = watched.read_if_due(false, || self.load()) else {
+                continue;
+            };
+            crate::monitor::events::CERTIFICATE_RELOADS.record(loaded.is_ok());
+            match loaded {
+                Ok(new) => {
+                    identity.0.store(new);
+                    tracing::info!("serving the new certificate");
                 }
+                Err(error) => tracing::warn!("keeping the old certificate: {error:#}"),
             }
-            previous = current;
         }
     }
 }

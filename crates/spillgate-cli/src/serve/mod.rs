@@ -36,7 +36,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         fixed,
     } = loaded;
     let sources = envoy::Sources::new(&settings.envoy);
-    let follower = envoy::Follower::new(sources.clone());
+    let mut follow_envoy = envoy::follower(sources.clone());
     let envoy_config = sources.load()?;
     let process = &settings.process;
     let access = Access::new(&settings.api)?;
@@ -74,37 +74,21 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         options.clone(),
     )?;
     if let Some(guard) = grpc {
-        announcements.push(envoy::listen(
-            &mut listeners,
-            guard,
-            &service,
-            options.clone(),
-        )?);
+        let line = envoy::listen(&mut listeners, guard, &service, options.clone())?;
+        announcements.push(line);
     }
-    announcements.extend(proxy::listen(
-        &mut listeners,
-        &settings,
-        address,
-        &gate,
-        options,
-    )?);
-    announcements.extend(announce::api(
-        address,
-        &settings.api,
-        gate.current().policy(),
-    ));
+    let line = proxy::listen(&mut listeners, &settings, address, &gate, options)?;
+    announcements.extend(line);
+    let lines = announce::api(address, &settings.api, gate.current().policy());
+    announcements.extend(lines);
 
-    reloader.start(
-        listeners.runtime(),
-        gate,
-        fixed,
-        follower.reloading(service),
-    )?;
+    let also = move |demanded| follow_envoy(&service, demanded);
+    reloader.start(listeners.runtime(), gate, fixed, also)?;
     log.flush();
     announce::print(&announcements);
     let give_back = async { _ = timeout(TIME_TO_GIVE_BACK, store.release_leases()).await };
     listeners.run(process, give_back)?;
-    state.map_or(Ok(()), state::State::close)
+    state.map_or(Ok(()), |mut saver| saver.finish())
 }
 
 /// Opens the store, whose background work then runs on the current runtime.

@@ -96,23 +96,14 @@ impl EnvoySettings {
                 self.grpc_tls_cert.is_some(),
                 "GRPC_SERVER_USE_TLS is set, but it takes --grpc-tls-cert and --grpc-tls-key here"
             );
-            for (name, flag, is_given) in [
-                (
-                    "GRPC_CLIENT_TLS_CACERT",
-                    "--grpc-client-ca",
-                    self.grpc_client_ca.is_some(),
-                ),
-                (
-                    "GRPC_CLIENT_TLS_SAN",
-                    "--grpc-client-name",
-                    self.grpc_client_name.is_some(),
-                ),
-            ] {
-                ensure!(
-                    variable(name).is_none() || is_given,
-                    "{name} is set, but it takes {flag} here"
-                );
-            }
+            ensure!(
+                variable("GRPC_CLIENT_TLS_CACERT").is_none() || self.grpc_client_ca.is_some(),
+                "GRPC_CLIENT_TLS_CACERT is set, but it takes --grpc-client-ca here"
+            );
+            ensure!(
+                variable("GRPC_CLIENT_TLS_SAN").is_none() || self.grpc_client_name.is_some(),
+                "GRPC_CLIENT_TLS_SAN is set, but it takes --grpc-client-name here"
+            );
         }
         for name in UNSUPPORTED.into_iter().filter(|name| is_on(name)) {
             tracing::warn!("{name} is set, but has no effect here");

@@ -65,6 +65,7 @@ pub use self::{
     matching::{Call, Hits, Logged, Match, Standing, explain},
     rules::descriptors::DescriptorEntry,
     rules::rule::Needs,
+    rules::words::suggest,
     settle::Settlement,
 };
 use crate::Error;

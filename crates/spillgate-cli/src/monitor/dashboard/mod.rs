@@ -1,6 +1,7 @@
 //! The dashboard's files. They hold no figures, so anyone may have them: the page asks for the token.
 
 /// A file that is built into the binary.
+#[derive(Clone, Copy)]
 pub struct Asset {
     pub media_type: &'static str,
     pub text: &'static str,
@@ -17,29 +18,17 @@ pub const PAGE: Asset = Asset {
 };
 
 /// What the page loads.
-pub fn file(path: &str) -> Option<&'static Asset> {
+pub fn file(path: &str) -> Option<Asset> {
     const SCRIPT: &str = "text/javascript; charset=utf-8";
-    macro_rules! entry {
-        ($name:literal, $media_type:expr) => {
-            (
-                $name,
-                Asset {
-                    media_type: $media_type,
-                    text: include_str!($name),
-                },
-            )
-        };
-    }
-    static FILES: [(&str, Asset); 7] = [
-        entry!("api.js", SCRIPT),
-        entry!("keys.js", SCRIPT),
-        entry!("page.js", SCRIPT),
-        entry!("rules.js", SCRIPT),
-        entry!("view.js", SCRIPT),
-        entry!("page.css", "text/css; charset=utf-8"),
-        entry!("icon.svg", "image/svg+xml"),
-    ];
-    let name = path.strip_prefix("/dashboard/")?;
-    let found = FILES.iter().find(|(own, _)| *own == name);
-    found.map(|(_, asset)| asset)
+    let (media_type, text) = match path.strip_prefix("/dashboard/")? {
+        "api.js" => (SCRIPT, include_str!("api.js")),
+        "keys.js" => (SCRIPT, include_str!("keys.js")),
+        "page.js" => (SCRIPT, include_str!("page.js")),
+        "rules.js" => (SCRIPT, include_str!("rules.js")),
+        "view.js" => (SCRIPT, include_str!("view.js")),
+        "page.css" => ("text/css; charset=utf-8", include_str!("page.css")),
+        "icon.svg" => ("image/svg+xml", include_str!("icon.svg")),
+        _ => return None,
+    };
+    Some(Asset { media_type, text })
 }

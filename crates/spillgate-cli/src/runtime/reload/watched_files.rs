@@ -36,6 +36,8 @@ pub struct WatchedFiles {
     list: Box<dyn Fn() -> Vec<PathBuf> + Send>,
     last_read: Stamps,
     last_seen: Stamps,
+    /// Elsewhere only the pause between two looks tells that a writer has finished.
+    #[cfg(target_os = "linux")]
     writers: Option<writer::Writers>,
     said_unfinished: bool,
 }
@@ -44,6 +46,7 @@ impl WatchedFiles {
     /// `list` says which files there are, each time it is called.
     pub fn new(list: impl Fn() -> Vec<PathBuf> + Send + 'static) -> Self {
         let mut files = Self {
+            #[cfg(target_os = "linux")]
             writers: (!list().is_empty()).then(writer::Writers::new).flatten(),
             list: Box::new(list),
             last_read: Stamps::new(),
@@ -76,7 +79,7 @@ impl WatchedFiles {
         }
         if let Some(path) = (unfinished.as_ref()).filter(|_| demanded || !self.said_unfinished) {
             let path = path.display();
-            tracing::info!("keeping the old policy: {path} is still open for writing");
+            tracing::info!("not reloading yet: {path} is still open for writing");
         }
         self.said_unfinished = unfinished.is_some();
         unfinished.is_none()
@@ -87,6 +90,12 @@ impl WatchedFiles {
         (self.list)().into_iter().map(stamped).collect()
     }
 
+    #[cfg(not(target_os = "linux"))]
+    fn unfinished(&mut self) -> Option<PathBuf> {
+        None
+    }
+
+    #[cfg(target_os = "linux")]
     fn unfinished(&mut self) -> Option<PathBuf> {
         let paths = Vec::from_iter(self.last_seen.iter().map(|(path, _)| path.as_path()));
         self.writers.as_mut()?.at_work(&paths).map(Path::to_owned)
@@ -136,24 +145,6 @@ mod writer {
             }
             let unclosed = watches.iter().find(|(_, it)| self.unclosed.contains(it));
             unclosed.map(|(path, _)| *path)
-        }
-    }
-}
-
-/// Elsewhere only the pause between two looks tells that a writer has finished.
-#[cfg(not(target_os = "linux"))]
-mod writer {
-    use std::path::Path;
-
-    pub enum Writers {}
-
-    impl Writers {
-        pub fn new() -> Option<Self> {
-            None
-        }
-
-        pub fn at_work<'p>(&mut self, _: &[&'p Path]) -> Option<&'p Path> {
-            match *self {}
         }
     }
 }

@@ -18,21 +18,8 @@ use crate::settings::{Settings, is_off};
 /// What a stopping server may need after its drain, for its last save.
 const TIME_FOR_LAST_SAVE: Duration = Duration::from_secs(3);
 
-/// The store as it was restored. It is saved until this is closed or dropped, and once more then.
-pub struct State {
-    pub store: MemoryStore,
-    saver: Saver,
-}
-
-impl State {
-    /// Makes the last save. An error means that usage is lost.
-    pub fn close(mut self) -> anyhow::Result<()> {
-        self.saver.finish()
-    }
-}
-
 /// Restores the memory store, if it is to be saved. Also returns a line that says what was done.
-pub fn open(settings: &Settings) -> anyhow::Result<(Option<State>, Option<String>)> {
+pub fn open(settings: &Settings) -> anyhow::Result<(Option<Saver>, Option<String>)> {
     if !settings.store.is_memory() {
         // No error, since an image may set the variable for every use.
         let is_given = settings.state.state.as_ref().is_some_and(|it| !is_off(it));
@@ -45,11 +32,8 @@ pub fn open(settings: &Settings) -> anyhow::Result<(Option<State>, Option<String
     };
     let file = take_over(&path, settings)?;
     let line = format!("State: {}, {}", file.path().display(), report(&file));
-    let state = State {
-        store: file.store().clone(),
-        saver: Saver::start(file, settings.state.state_interval)?,
-    };
-    Ok((Some(state), Some(line)))
+    let saver = Saver::start(file, settings.state.state_interval)?;
+    Ok((Some(saver), Some(line)))
 }
 
 /// The file, or why there is none.

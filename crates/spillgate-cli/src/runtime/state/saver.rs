@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use spillgate::StateFile;
+use spillgate::{MemoryStore, StateFile};
 
 use crate::monitor::events::STATE_SAVES;
 
@@ -17,12 +17,14 @@ const STORE_BYTES_A_SECOND: f64 = (20 << 20) as f64;
 
 /// Saves at intervals, and a last time when it is finished or dropped.
 pub struct Saver {
+    pub store: MemoryStore,
     stop: mpsc::Sender<()>,
     thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
 impl Saver {
     pub fn start(file: StateFile, interval: Duration) -> io::Result<Self> {
+        let store = file.store().clone();
         let mut work = Work {
             file,
             trouble: None,
@@ -45,6 +47,7 @@ impl Saver {
             work.save_last()
         })?;
         Ok(Self {
+            store,
             stop,
             thread: Some(thread),
         })

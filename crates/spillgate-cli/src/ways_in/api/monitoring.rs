@@ -35,7 +35,7 @@ impl Api {
         Ok(document(media_type, body))
     }
 
-    pub(super) async fn asset(&self, asset: &Asset, caller: &Caller) -> Result<Response, Problem> {
+    pub(super) async fn asset(&self, asset: Asset, caller: &Caller) -> Result<Response, Problem> {
         let _held = self.bodies.claim(&caller.account, asset.text.len()).await?;
         Ok(document(asset.media_type, asset.text.into()))
     }

@@ -17,7 +17,7 @@ pub enum Route {
     Alive,
     Ready,
     Report(Report),
-    Asset(&'static Asset),
+    Asset(Asset),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,8 +48,8 @@ const ROUTES: &[(&str, Methods, Route)] = &[
     ("/readyz", Methods::Get, Route::Ready),
     ("/metrics", Methods::Get, Route::Report(Report::Metrics)),
     ("/v1/status", Methods::Get, Route::Report(Report::Status)),
-    ("/", Methods::Get, Route::Asset(&dashboard::PAGE)),
-    ("/openapi.json", Methods::Get, Route::Asset(&OPENAPI)),
+    ("/", Methods::Get, Route::Asset(dashboard::PAGE)),
+    ("/openapi.json", Methods::Get, Route::Asset(OPENAPI)),
 ];
 
 const fn following(kind: Followup) -> Route {

@@ -10,8 +10,6 @@ mod json;
 mod messages;
 mod service;
 
-use std::sync::Arc;
-
 use anyhow::ensure;
 
 use crate::monitor::events::ENVOY_RELOADS;
@@ -34,42 +32,25 @@ pub fn guard(loaded: &Loaded) -> anyhow::Result<Option<Guard>> {
     Guard::new(&loaded.settings)
 }
 
-/// Follows the files of `--envoy-config`.
-pub struct Follower {
-    sources: Sources,
-    files: WatchedFiles,
-}
-
-impl Follower {
-    /// Takes the files as they are now for those in force.
-    pub fn new(sources: Sources) -> Self {
-        let listed = sources.clone();
-        // A folder that cannot be listed is a change like any other, and loading says why.
-        let files = WatchedFiles::new(move || listed.files().unwrap_or_default());
-        Self { sources, files }
-    }
-
-    /// What to call a few times a second, with whether a reload has been demanded.
-    pub fn reloading(mut self, service: Arc<Service>) -> impl FnMut(bool) + Send + 'static {
-        // A pipe cannot be read twice.
-        let paths = &self.sources.paths;
-        let can_reload = !paths.is_empty() && paths.iter().all(|it| it.is_file() || it.is_dir());
-        move |demanded| {
-            if !can_reload {
-                return;
-            }
-            match self.files.read_if_due(demanded, || self.sources.load()) {
-                Some(Ok(config)) => {
+/// Follows the files of `--envoy-config`, and takes them as they are now for those in force. Call
+/// the result a few times a second, with whether a reload has been demanded.
+pub fn follower(sources: Sources) -> impl FnMut(&Service, bool) + Send + 'static {
+    // A pipe cannot be read twice.
+    let can_reload =
+        !sources.paths.is_empty() && sources.paths.iter().all(|it| it.is_file() || it.is_dir());
+    let listed = sources.clone();
+    // A folder that cannot be listed is a change like any other, and loading says why.
+    let mut files = WatchedFiles::new(move || listed.files().unwrap_or_default());
+    move |service, demanded| {
+        if can_reload && let Some(loaded) = files.read_if_due(demanded, || sources.load()) {
+            ENVOY_RELOADS.record(loaded.is_ok());
+            match loaded {
+                Ok(config) => {
                     let summary = config.summary();
                     service.reload(config);
-                    ENVOY_RELOADS.record(true);
                     tracing::info!("Envoy's limits reloaded: {summary}");
                 }
-                Some(Err(error)) => {
-                    ENVOY_RELOADS.record(false);
-                    tracing::error!("keeping Envoy's old limits: {error:#}");
-                }
-                None => {}
+                Err(error) => tracing::error!("keeping Envoy's old limits: {error:#}"),
             }
         }
     }

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use crate::rate::{DAY, in_largest_unit, micros};
+
 /// Words that point from `given` to what was probably meant, for the end of an error message.
-pub(crate) fn suggest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub fn suggest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MOST_LISTED: usize = 32;
     let known = Vec::from_iter(known);
     match closest(given, known.iter().copied()) {
@@ -59,15 +61,7 @@ pub(crate) fn list<T: Display>(items: &[T], separator: &str) -> String {
 
 /// A length of time in the largest unit that divides it, as a policy file would have it.
 pub(crate) fn span(time: Duration) -> String {
-    const UNITS: [(&str, u128); 5] = [
-        ("day", 86_400_000_000),
-        ("h", 3_600_000_000),
-        ("min", 60_000_000),
-        ("s", 1_000_000),
-        ("ms", 1_000),
-    ];
-    let micros = time.as_micros();
-    let exact = UNITS.iter().find(|(_, size)| micros.is_multiple_of(*size));
-    let (unit, size) = exact.unwrap_or(&("us", 1));
-    format!("{}{unit}", micros / size)
+    // Never in weeks, since this names limits in headers, and those names must not change.
+    let (many, unit) = in_largest_unit(micros(time), DAY);
+    format!("{many}{}", unit.short)
 }

@@ -15,6 +15,7 @@ use foldhash::HashMap;
 use spillgate::Limit;
 
 use crate::settings::EnvoySettings;
+use crate::words::plural;
 use read::Reader;
 pub use tree::{CounterKey, Level};
 
@@ -49,12 +50,10 @@ pub struct Rule {
 impl Rule {
     /// Its name in metrics. It gives away no value.
     pub fn label(&self) -> String {
-        let own = if self.name.is_empty() {
-            &self.path
-        } else {
-            &self.name
-        };
-        format!("envoy/{}/{own}", self.domain)
+        match &*self.name {
+            "" => format!("envoy/{}/{}", self.domain, self.path),
+            name => format!("envoy/{}/{name}", self.domain),
+        }
     }
 }
 
@@ -135,9 +134,8 @@ fn text_of(path: &Path) -> anyhow::Result<String> {
 impl Config {
     /// Its size in words.
     pub fn summary(&self) -> String {
-        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let domains = counted(self.domains.len(), "domain");
-        format!("{} in {domains}", counted(self.rules.len(), "limit"))
+        let domains = plural(self.domains.len() as u64, "domain");
+        format!("{} in {domains}", plural(self.rules.len() as u64, "limit"))
     }
 }
 

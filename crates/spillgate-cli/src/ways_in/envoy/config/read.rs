@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
+use spillgate::policy::suggest;
 use spillgate::{Algorithm, Limit, Rate};
 
 use super::tree::{Branch, Level};
@@ -274,7 +275,9 @@ impl Reader {
                 (RATE_LIMIT, "inside `rate_limit`"),
             ];
             let Some((_, home)) = homes.iter().find(|(names, _)| names.contains(&name)) else {
-                return Err(node.remark(unknown(name, expected)));
+                let help = suggest(name, expected.iter().copied());
+                let name = String::from_iter(name.chars().take(64));
+                return Err(node.remark(format!("unknown field {name:?}: {help}")));
             };
             if OURS.contains(&name) {
                 return Err(node.remark(format!("`{name}` belongs {home}")));
@@ -308,19 +311,5 @@ fn algorithm(node: &Node) -> Parsed<Algorithm> {
              use token-bucket, which admits the same requests",
         )),
         algorithm => Ok(algorithm),
-    }
-}
-
-fn unknown(name: &str, expected: &[&str]) -> String {
-    let name: String = name.chars().take(64).collect();
-    let distance = |known: &str| strsim::osa_distance(&name.to_ascii_lowercase(), known);
-    match expected.iter().min_by_key(|known| distance(known)) {
-        Some(meant) if distance(meant) <= 2 => {
-            format!("unknown field {name:?}: did you mean `{meant}`?")
-        }
-        _ => format!(
-            "unknown field {name:?}: expected one of: {}",
-            expected.join(", ")
-        ),
     }
 }

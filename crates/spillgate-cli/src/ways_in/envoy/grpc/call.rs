@@ -71,11 +71,11 @@ impl From<h2::Error> for Failure {
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
-        let code = match problem.status() {
+        let code = match problem.status {
             StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
             _ => UNAVAILABLE,
         };
-        Self::new(code, problem.detail())
+        Self::new(code, problem.detail)
     }
 }
 

@@ -70,13 +70,12 @@ impl Guard {
     }
 
     pub(super) fn admit(&self, metadata: &HeaderMap) -> Result<(), Failure> {
-        let checked = self
-            .token
-            .as_ref()
-            .map_or(Ok(()), |it| check_token(it, metadata));
-        checked.map_err(|problem| {
+        let Some(token) = &self.token else {
+            return Ok(());
+        };
+        check_token(token, metadata).map_err(|problem| {
             let advice = "Envoy takes it in the `initial_metadata` of its `grpc_service`";
-            Failure::new(UNAUTHENTICATED, format!("{}; {advice}", problem.detail()))
+            Failure::new(UNAUTHENTICATED, format!("{}; {advice}", problem.detail))
         })
     }
 }
@@ -84,27 +83,14 @@ impl Guard {
 fn identity(settings: &EnvoySettings) -> anyhow::Result<Option<IdentityFiles>> {
     const FLAGS: [&str; 2] = ["--grpc-tls-cert", "--grpc-tls-key"];
     let identity = IdentityFiles::new(&settings.grpc_tls_cert, &settings.grpc_tls_key, FLAGS)?;
-    let has_client_ca = settings.grpc_client_ca.is_some();
-    for (flag, is_given, needed, is_there) in [
-        (
-            FLAGS[0],
-            identity.is_some(),
-            "--grpc",
-            settings.grpc.is_some(),
-        ),
-        (
-            "--grpc-client-ca",
-            has_client_ca,
-            FLAGS[0],
-            identity.is_some(),
-        ),
-        (
-            "--grpc-client-name",
-            settings.grpc_client_name.is_some(),
-            "--grpc-client-ca",
-            has_client_ca,
-        ),
-    ] {
+    let chain = [
+        ("--grpc", settings.grpc.is_some()),
+        (FLAGS[0], identity.is_some()),
+        ("--grpc-client-ca", settings.grpc_client_ca.is_some()),
+        ("--grpc-client-name", settings.grpc_client_name.is_some()),
+    ];
+    // Each flag needs the one before it.
+    for ((needed, is_there), (flag, is_given)) in chain.into_iter().zip(&chain[1..]) {
         ensure!(!is_given || is_there, "{flag} needs {needed}");
     }
     Ok(identity)
