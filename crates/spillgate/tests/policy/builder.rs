@@ -63,6 +63,28 @@ fn each_method_means_what_the_file_s_field_does() {
 }
 
 #[test]
+fn headers_choose_requests_and_some_clients_have_their_own_limits() {
+    let rule = RuleBuilder::new("r")
+        .limit(log("1/min"))
+        .header("X-Tier", "free")
+        .header("x-tier", "trial")
+        .override_key("192.0.2.2", log("3/min"))
+        .exempt_key("192.0.2.3")
+        .exempt_network("10.0.0.0/8");
+    let site = Site::of(Policy::from_rules([rule]).unwrap());
+    for (client, tier, passes) in [
+        ("192.0.2.1", "paid", 9),
+        ("192.0.2.1", "trial", 1),
+        ("192.0.2.2", "free", 3),
+        ("192.0.2.3", "free", 9),
+        ("10.1.2.3", "free", 9),
+    ] {
+        let sent = from(client).with("x-tier", tier);
+        assert_eq!(site.passes_of(9, sent), passes, "{client} {tier}");
+    }
+}
+
+#[test]
 fn mistakes_are_those_of_a_file_and_name_their_rule() {
     let leaky = Limit::leaky_bucket("1/s".parse().unwrap());
     for (rule, cause) in [

@@ -78,6 +78,14 @@ impl RuleBuilder {
         self.add(&["match", "host"], text(host))
     }
 
+    /// Adds a value of the header `name` to match. A request must match every header that is named.
+    pub fn header(self, name: &str, value: &str) -> Self {
+        self.add(
+            &["match", "header", &name.to_ascii_lowercase()],
+            text(value),
+        )
+    }
+
     /// Adds a part to the key: `ip`, `global`, `header:NAME`, `cookie:NAME`, `query:NAME` or
     /// `path:NAME`. Without one, the key is the layer's `with_key`, or else the client's address.
     pub fn key(self, source: &str) -> Self {
@@ -98,6 +106,22 @@ impl RuleBuilder {
     /// Adds a plan that the rule does not limit.
     pub fn unlimited_plan(self, name: &str) -> Self {
         self.set(&["plans", name], text("unlimited"))
+    }
+
+    /// Adds a limit for one key, which gets it in place of the rule's or its plan's. Write a key of
+    /// several parts with commas between them.
+    pub fn override_key(self, key: &str, limit: Limit) -> Self {
+        self.add(&["overrides", key], limit.into())
+    }
+
+    /// Adds a key that the rule does not limit.
+    pub fn exempt_key(self, key: &str) -> Self {
+        self.add(&["exempt_keys"], text(key))
+    }
+
+    /// Adds an address, or a network such as `10.0.0.0/8`, whose clients the rule does not limit.
+    pub fn exempt_network(self, network: &str) -> Self {
+        self.add(&["exempt_networks"], text(network))
     }
 
     /// Adds response statuses that count. A request that gets any other is refunded.
