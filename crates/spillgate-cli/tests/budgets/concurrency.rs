@@ -1,8 +1,5 @@
 //! Requests in flight.
 
-use std::thread;
-use std::time::Duration;
-
 use serde_json::json;
 
 use crate::fleet::*;
@@ -95,7 +92,11 @@ pub fn one_request_after_another_is_never_rejected(store: &str) {
 pub fn a_live_stream_outlasts_the_timeout(store: &str) {
     let fleet = Fleet::start(store, &rule(SHORT_TIMEOUT));
     let (mut client, mut service) = fleet.begin_stream(0, &from("a"));
-    thread::sleep(Duration::from_millis(700));
+    // Nobody renews a ticket's slot, so each of these takes a whole timeout to come back.
+    for _ in 0..2 {
+        reserve(fleet.api(0), json!({"key": "b"}));
+        fleet.await_remaining(1, "key=b", 1);
+    }
     // A busy machine may be late with a renewal, which then takes the slot anew.
     fleet.await_remaining(1, "key=a", 0);
     service.write("0\r\n\r\n");

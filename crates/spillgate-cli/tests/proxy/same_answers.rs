@@ -2,16 +2,14 @@
 //! files, under every style of headers.
 
 use std::convert::Infallible;
-use std::future::{Ready, ready};
 use std::net::{SocketAddr, TcpListener};
-use std::task::{Context, Poll};
 
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use spillgate::Store;
 use spillgate::http::RateLimitLayer;
 use spillgate::policy::Gate;
-use tower_layer::Layer;
+use tower::{Layer, service_fn};
 
 use crate::support::*;
 
@@ -92,27 +90,14 @@ const TABLE: &[Row] = &[
     (A, "GET", SITE, "/", &[("Own-Remaining", "7")], 200),
 ];
 
-#[derive(Clone)]
-struct Hello;
-
-impl<B> tower_service::Service<http::Request<B>> for Hello {
-    type Response = http::Response<String>;
-    type Error = Infallible;
-    type Future = Ready<Result<Self::Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+/// With the same headers as `Application`.
+async fn hello<B>(request: http::Request<B>) -> Result<http::Response<String>, Infallible> {
+    let mut response = http::Response::builder();
+    if let Some(left) = request.headers().get("own-remaining") {
+        response = response.header("x-ratelimit-limit", 5000);
+        response = response.header("x-ratelimit-remaining", left);
     }
-
-    /// With the same headers as `Application`.
-    fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let mut response = http::Response::builder();
-        if let Some(left) = request.headers().get("own-remaining") {
-            response =
-                (response.header("x-ratelimit-limit", 5000)).header("x-ratelimit-remaining", left);
-        }
-        ready(Ok(response.body("hello".into()).unwrap()))
-    }
+    Ok(response.body("hello".into()).unwrap())
 }
 
 /// Serves one connection through the layer.
@@ -123,7 +108,7 @@ fn start_layer(policy: &str) -> SocketAddr {
     std::thread::spawn(move || {
         let (stream, peer) = listener.accept().unwrap();
         stream.set_nonblocking(true).unwrap();
-        let service = TowerToHyperService::new(layer.for_peer(peer.ip()).layer(Hello));
+        let service = TowerToHyperService::new(layer.for_peer(peer.ip()).layer(service_fn(hello)));
         block_on(async {
             let stream = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
             let http = hyper::server::conn::http1::Builder::new();

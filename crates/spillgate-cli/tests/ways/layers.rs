@@ -6,10 +6,9 @@ use spillgate::http::RateLimitLayer;
 use spillgate::policy::Gate;
 use spillgate::{Limit, Store};
 use spillgate_test_servers::redis;
-use tower_layer::Layer;
-use tower_service::Service;
+use tower::{Layer, Service, service_fn};
 
-use crate::ways::Obliging;
+use crate::ways::oblige;
 
 async fn connect(redis: &redis::Server) -> Store {
     let builder = Store::builder().timeout(Duration::from_secs(60));
@@ -23,7 +22,9 @@ fn layer(rate: &str, store: &Store) -> RateLimitLayer {
 
 /// How many of `count` requests from one client pass.
 async fn passes(layer: &RateLimitLayer, count: usize) -> usize {
-    let mut service = layer.for_peer([192, 0, 2, 1].into()).layer(Obliging);
+    let mut service = layer
+        .for_peer([192, 0, 2, 1].into())
+        .layer(service_fn(oblige));
     let mut passed = 0;
     for _ in 0..count {
         let response = service.call(http::Request::new(())).await.unwrap();

@@ -2,9 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs;
-use std::future::{Ready, ready};
 use std::net::{SocketAddr, TcpListener};
-use std::task::{Context, Poll};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use hyper::body::{Body, Incoming};
@@ -14,8 +12,7 @@ use serde_json::{Value, json};
 use spillgate::Store;
 use spillgate::http::RateLimitLayer;
 use spillgate::policy::Gate;
-use tower_layer::Layer;
-use tower_service::Service;
+use tower::{Layer, Service, service_fn};
 
 use crate::common::{Client, Reply, Request, Server, spillgate};
 use crate::generate::Kind::{self, *};
@@ -61,7 +58,7 @@ pub const WAYS: [Way; 7] = [
 pub fn layer(case: &Case) -> Outcome {
     let gate = Gate::new(case.http_policy().parse().unwrap(), Store::memory());
     let layer = RateLimitLayer::from(gate.clone()).for_peer([127, 0, 0, 1].into());
-    let verdicts = over_http(case, serve(layer.layer(Obliging)), as_sent);
+    let verdicts = over_http(case, serve(layer.layer(service_fn(oblige))), as_sent);
     let policy = gate.current();
     let counts = policy.counts().map(|(_, counts)| counts);
     Outcome {
@@ -71,7 +68,7 @@ pub fn layer(case: &Case) -> Outcome {
 }
 
 fn proxy(case: &Case) -> Outcome {
-    let upstream = format!("http://{}", serve(Obliging));
+    let upstream = format!("http://{}", serve(service_fn(oblige)));
     let args = ["--proxy", "127.0.0.1:0", "--upstream", &upstream];
     on_server(&case.http_policy(), &args, |server| {
         over_http(case, server.address_of("Proxy"), as_sent)
@@ -248,27 +245,14 @@ fn from_headers(reply: &Reply) -> Verdict {
         .map_or(Verdict::Unlimited, Verdict::Remaining)
 }
 
-/// A service that answers with the status and the real cost that the request asks for.
-#[derive(Clone)]
-pub struct Obliging;
-
-impl<B> Service<http::Request<B>> for Obliging {
-    type Response = http::Response<String>;
-    type Error = Infallible;
-    type Future = Ready<Result<Self::Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+/// Answers with the status and the real cost that the request asks for.
+pub async fn oblige<B>(request: http::Request<B>) -> Result<http::Response<String>, Infallible> {
+    let mut response = http::Response::builder();
+    if let Some(status) = request.headers().get("x-status") {
+        response = response.status(status.as_bytes());
+        response = response.header("x-used", &request.headers()["x-used"]);
     }
-
-    fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let mut response = http::Response::builder();
-        if let Some(status) = request.headers().get("x-status") {
-            response = response.status(status.as_bytes());
-            response = response.header("x-used", &request.headers()["x-used"]);
-        }
-        ready(Ok(response.body(String::new()).unwrap()))
-    }
+    Ok(response.body(String::new()).unwrap())
 }
 
 /// Serves on a free port until the tests end.
