@@ -28,6 +28,8 @@ use crate::Error;
 
 static MACHINES: LazyLock<Script> = LazyLock::new(|| {
     Script::new(concat!(
+        include_str!("lua/start.lua"),
+        include_str!("lua/plain.lua"),
         include_str!("lua/request.lua"),
         include_str!("lua/marks.lua"),
         include_str!("lua/meter.lua"),
@@ -160,8 +162,12 @@ impl Redis {
 
     fn command(&self, verb: &str, script: &str, lane: usize, call: &Call) -> Cmd {
         let mut name = vec![0; self.names.length()];
-        let size = script.len() + call.keys.len() * name.len() + call.request.len() + 16;
-        let mut command = Cmd::with_capacity(call.keys.len() + 4, size);
+        let size = script.len()
+            + call.keys.len() * name.len()
+            + call.request.len()
+            + call.plain.len()
+            + 16;
+        let mut command = Cmd::with_capacity(call.keys.len() + 5, size);
         command.arg(verb).arg(script);
         if call.keys.is_empty() {
             command.arg(1).arg(self.names.probe(lane));
@@ -172,7 +178,7 @@ impl Redis {
             self.names.write(key, &mut name);
             command.arg(&name[..]);
         }
-        command.arg(&call.request[..]);
+        command.arg(&call.request[..]).arg(&call.plain[..]);
         command
     }
 }

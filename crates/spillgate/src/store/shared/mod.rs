@@ -14,7 +14,6 @@ mod outage;
 mod outcome;
 mod placement;
 mod remembered;
-mod reply;
 mod timeout;
 pub(super) mod wire;
 

@@ -210,6 +210,72 @@ async fn a_damaged_value_affects_its_key_alone() {
     assert_eq!(store.shared_stats().unwrap().errors, 0);
 }
 
+/// The script does not look at every entry of a short log, but the node does.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_value_with_one_field_out_of_range_gives_no_answer() {
+    let server = Server::start();
+    let bed = Bed::shared(&server.url()).await;
+    for (algorithm, fields) in [
+        // The form, the time, the level and its fraction.
+        (TokenBucket, &[0, 1, 8, 15][..]),
+        // The form, both sizes, the time, each index, the newest expiry, both totals, and an entry's.
+        (SlidingLog, &[0, 1, 2, 3, 10, 14, 18, 22, 29, 36, 47]),
+        (SlidingCounter, &[0, 1, 2, 3, 10, 14, 18, 22, 29, 36, 47]),
+    ] {
+        let limiter = bed.limiter(limit(algorithm, "10/min"));
+        for at in fields {
+            server.call::<()>("FLUSHALL");
+            for _ in 0..3 {
+                bed.clock.advance(secs(1.5));
+                assert_eq!(admitted(&limiter, "a", 1).await, 1);
+            }
+            let mut damage = cmd("SETRANGE");
+            damage.arg(names(&server)).arg(at).arg(&[0x7f_u8]);
+            damage.exec(&mut server.connect()).unwrap();
+            for decision in [limiter.peek("a").await, limiter.check("a").await] {
+                assert!(decision.unwrap().is_degraded(), "{algorithm}, byte {at}");
+            }
+        }
+    }
+    assert_eq!(bed.store.shared_stats().unwrap().errors, 0);
+}
+
+/// Calls of many keys, plain steps among others, as a busy node makes them.
+#[tokio::test]
+#[ignore = "needs Redis: run scripts/test"]
+async fn large_mixed_calls_agree_with_memory_and_outlive_their_usage() {
+    let server = Server::start();
+    let beds = [Bed::memory(), Bed::shared(&server.url()).await];
+    let limiters = beds
+        .each_ref()
+        .map(|bed| Algorithm::ALL.map(|algorithm| bed.limiter(limit(algorithm, "12/day"))));
+    let random = &mut fastrand::Rng::with_seed(1);
+    for round in 0..60 {
+        let gap = secs(random.f64() * 8000.0);
+        let wants = Vec::from_iter((0..200).map(|_| {
+            let waits = round % 2 == 0 && random.u8(..10) == 0;
+            (random.usize(..5), random.u8(..40), random.u64(..3), waits)
+        }));
+        let mut decisions = Vec::new();
+        for (bed, limiters) in beds.iter().zip(&limiters) {
+            bed.clock.advance(gap);
+            let requests = Vec::from_iter(wants.iter().map(|(limiter, key, cost, waits)| {
+                let request = limiters[*limiter].request(u32::from(*key)).cost(*cost);
+                match waits {
+                    true => request.max_wait(secs(9000.0)),
+                    false => request,
+                }
+            }));
+            decisions.push(AsyncLimiter::check_batch(&requests).await.unwrap());
+        }
+        assert!(decisions[0] == decisions[1], "round {round}");
+    }
+    // A manual clock adds an hour, of which real time may have used a little.
+    let ttl = |name: &String| server.call::<i64>(&format!("TTL {name}"));
+    assert!(names(&server).iter().all(|name| ttl(name) > 3000));
+}
+
 /// Weighs the commands that the script runs, over a period in which the log is full.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 #[ignore = "needs Redis: run scripts/test"]
@@ -251,6 +317,7 @@ pub fn weights_of_calls(server: &Server) -> Vec<usize> {
     let cost = |(_, _, _, words, ..): &Entry| match &words[0][..] {
         b"GETRANGE" => 100 + number(&words[3]) - number(&words[2]),
         b"SET" => 100 + size(&words[2]),
+        b"MSETEX" => 100 + words.iter().map(|word| size(word)).sum::<usize>(),
         b"SETRANGE" => 100 + size(&words[3]),
         b"GET" | b"MGET" => panic!("the whole log was read"),
         _ => 0,

@@ -16,7 +16,12 @@ function struct.unpack(format, text, position)
   return table.unpack(values)
 end
 
-struct.pack = string.pack
+-- To Redis, "c0" is a string of any length.
+function struct.pack(format, ...)
+  local text = ''
+  for _, value in ipairs({ ... }) do text = type(value) == 'string' and value or text end
+  return string.pack(format:gsub('c0', 'c' .. #text), ...)
+end
 
 local stored, commands = {}, {}
 
@@ -56,7 +61,8 @@ local globals = setmetatable({ struct = struct, redis = { call = call, pcall = c
 local script, calls = assert(load(read_words()[1], 'script', 't', globals)), 0
 for words in read_words do
   local reply = table.remove(words)
-  globals.ARGV, globals.KEYS, calls = { table.remove(words) }, words, calls + 1
+  local plain = table.remove(words)
+  globals.ARGV, globals.KEYS, calls = { table.remove(words), plain }, words, calls + 1
   assert(script() == reply, 'another reply to call ' .. calls)
 end
 print(calls .. ' replies are the same')

@@ -88,9 +88,7 @@ local function load_meter()
     return value
   end
 
-  -- With `enough`, it may return more than is used, but no more than that.
-  function meter.used(key, ask, at, enough)
-    if enough and whole_of[key] < enough and not held_of[key] then return enough end
+  function meter.used(key, ask, at)
     local whole, fraction, held = level_at(key, ask, at)
     if held then whole = whole + held.units end
     return fraction > 0 and whole + 1 or whole

@@ -1,23 +1,12 @@
--- The meter and the ledger, as in algorithm/*.rs, which gives the reasons for what they do.
--- store/shared/wire.rs describes the request (ARGV[1]) and the reply. Generated timelines hold this
--- copy to the original.
+-- Reads the request, for the steps that plain.lua has left.
 --
--- The script is this file, then marks, meter, folds, ledger and steps. This one reads the request.
--- `key` is an index into KEYS.
---
--- Redis makes every function anew for each call, which is much of what a check costs. So each of the
+-- Redis makes every function anew for each call, which is much of what a step costs. So each of the
 -- next four files is one function, which makes the others in it only if the call needs them.
---
--- Numbers are doubles, so every value stays below 2^53. Lua 5.4 has integers too, which overflow,
--- and shows a double as "4.0". So a large product starts from a double, and a number becomes text
--- only through `digits`.
 
-local call, pack, read = redis.call, struct.pack, struct.unpack
-local byte, sub = string.byte, string.sub
-local KEYS = KEYS
+local byte = string.byte
 
 local function digits(number)
-  return string.format('%d', number)
+  return format('%d', number)
 end
 
 -- About how many microseconds the steps have taken, or will when their keys are written. Plain
@@ -42,7 +31,7 @@ local function muldiv(a, b, c, d)
   end
   local quotient, remainder = 0, 0
   for shift = 49, 0, -7 do
-    x = remainder * 128 + math.floor(a / 2 ^ shift) % 128 * b
+    x = remainder * 128 + floor(a / 2 ^ shift) % 128 * b
     remainder = x % d
     quotient = quotient * 128 + (x - remainder) / d
   end
@@ -52,23 +41,10 @@ local function muldiv(a, b, c, d)
 end
 
 local request = ARGV[1]
-local now, ask_count, step_count, position = read('>I7HH', request)
--- A key outlives its usage by a second or two, in case the clock steps back. A manual clock says
--- nothing about real time, so its keys get an hour more.
-local margin = now > 0 and 3600 or 2
-if now > 0 then
-  now = now - 1
-else
-  local time = call('TIME')
-  now = time[1] * 1e6 + time[2]
-end
+position = 12
 
-local ttl_texts = {}
 local function ttl(wait)
-  local seconds = (wait - wait % 1e6) / 1e6 + margin
-  local text = ttl_texts[seconds] or digits(seconds)
-  ttl_texts[seconds] = text
-  return text
+  return digits((wait - wait % 1e6) / 1e6 + margin)
 end
 
 local key_count = #KEYS
@@ -97,6 +73,8 @@ for i = 1, ask_count do
     asks[i].edges = edges
   end
 end
+
+step_count, position = step_count - done, position + 7 * done
 
 -- The time, then each key's part, then the reports.
 local reply = { pack('>I7', now) }

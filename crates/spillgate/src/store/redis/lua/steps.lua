@@ -63,7 +63,7 @@ local function check_at_once(key, ask, times)
   local machine, cost, at = ask.machine, ask.cost, time_of[key]
   if at < now then at = now end
   local wanted, admitted, receipt = (times + 0.0) * cost, times, 0
-  local used = machine.used(key, ask, at, ask.capacity - wanted)
+  local used = machine.used(key, ask, at)
   local room = ask.capacity - used
   if room < wanted then admitted = room > 0 and (room - room % cost) / cost or 0 end
   if admitted > 0 then
@@ -132,7 +132,7 @@ local function load_around(wanted)
   local first = wanted - (wanted - 1) % LOADED_TOGETHER
   local last = first + LOADED_TOGETHER <= key_count and first + LOADED_TOGETHER - 1 or key_count
   local long = kinds:find('\2', first, true)
-  local values = not (long and long <= last) and call('MGET', (table.unpack or unpack)(KEYS, first, last))
+  local values = not (long and long <= last) and call('MGET', unpack(KEYS, first, last))
   for key = first, last do
     local machine, value = byte(kinds, key) == 0 and meter or ledger
     if values then value = values[key - first + 1] else value = value_of(key) end
@@ -196,4 +196,4 @@ for key = 1, key_count do
 end
 
 if step_count > 0 then reply[1] = pack('>BH', 255, step_count) .. reply[1] end
-return table.concat(reply)
+return table.concat(found) .. table.concat(reply)

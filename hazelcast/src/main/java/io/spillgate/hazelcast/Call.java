@@ -8,7 +8,7 @@ import java.util.List;
 
 /**
  * The steps of one round trip, on the keys of one partition.
- * crates/spillgate/src/store/shared/wire.rs describes the request and the reply.
+ * crates/spillgate/src/store/shared/wire/mod.rs describes the request and the reply.
  */
 final class Call {
   private static final byte KIND_METER = 0;

@@ -33,10 +33,14 @@
 //! several `times` when that many requests ask the same of one key. A turn that is cancelled
 //! counts as charged once if the ledger took it back.
 
+mod plain;
+mod reply;
+mod stored;
+
 use foldhash::{HashMap, HashMapExt};
 use smallvec::{SmallVec, smallvec};
 
-use super::reply::Reader;
+use self::reply::Reader;
 use super::{Backend, Failure, LANES, Members};
 use crate::algorithm::{self, Ask, CALENDAR_WAIT, Effect, MAX_USED, Meter, Op, all_or_nothing};
 use crate::rate::DAY;
@@ -102,6 +106,9 @@ pub(super) enum Now {
 pub(in crate::store) struct Call {
     pub keys: Vec<StateKey>,
     pub request: Vec<u8>,
+    /// The request's [`plain`] steps again, for Redis.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub plain: Vec<u8>,
 }
 
 #[derive(PartialEq)]
@@ -160,13 +167,13 @@ impl Call {
                 plan.add(key, order, set_size);
             }
         }
-        (
-            Self {
-                keys,
-                request: plan.request(&plan.steps),
-            },
-            plan,
-        )
+        let plain = plan.put_plain_steps_first(&mut keys);
+        let call = Self {
+            keys,
+            request: plan.request(&plan.steps),
+            plain: plan.plain_request(plain),
+        };
+        (call, plan)
     }
 }
 
@@ -218,11 +225,7 @@ impl Plan {
         put_u56(&mut out, manual);
         out.extend((self.orders.len() as u16).to_be_bytes());
         out.extend((steps.len() as u16).to_be_bytes());
-        out.extend(self.keys.iter().map(|(limit, _)| match limit.algorithm {
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => 0,
-            Algorithm::FixedWindow | Algorithm::SlidingCounter if limit.slots <= 100 => 1,
-            _ => 2,
-        }));
+        out.extend(self.keys.iter().map(|(limit, _)| kind_of_key(limit)));
         for order in &self.orders {
             order.write_to(&mut out);
             if let Some(calendar) = order.ask.limit.calendar {
@@ -258,7 +261,7 @@ impl Plan {
             if steps.is_empty() {
                 break now;
             }
-            call.request = self.request(steps);
+            (call.request, call.plain) = (self.request(steps), Vec::new());
             // Whatever goes wrong now, part of the call has run.
             let rest = backend.call(lane, &call).await;
             reply = rest.map_err(|failure| Failure::InDoubt(failure.into()))?;
@@ -281,7 +284,12 @@ impl Plan {
         answers: &mut Vec<Option<Decision>>,
     ) -> Option<(u64, &'s [Step])> {
         let mut reply = Reader(reply);
-        let run = sent.len().checked_sub(reply.steps_left()?)?;
+        let (plain, now) = self.read_plain(&mut reply, sent, answers)?;
+        let sent = &sent[plain..];
+        if plain > 0 && sent.is_empty() {
+            return reply.0.is_empty().then_some((now, sent));
+        }
+        let run = sent.len().checked_sub(reply.count_after(255)?)?;
         let (mut steps, left) = sent.split_at(run);
         let now = reply.u56()?;
         // `None` is damaged. Ledgers get a meter that is never used.
@@ -334,6 +342,14 @@ impl Plan {
             }
         }
         (reply.0.is_empty() && (run > 0 || left.is_empty())).then_some((now, left))
+    }
+}
+
+fn kind_of_key(limit: &Limit) -> u8 {
+    match limit.algorithm {
+        Algorithm::TokenBucket | Algorithm::LeakyBucket => 0,
+        Algorithm::FixedWindow | Algorithm::SlidingCounter if limit.slots <= 100 => 1,
+        _ => 2,
     }
 }
 

@@ -1,6 +1,6 @@
-//! The fields of a reply, which [`wire`](super::wire) describes.
+//! The fields of a reply, which [`wire`](super) describes.
 
-use super::wire::LARGEST;
+use super::LARGEST;
 use crate::algorithm::{Ask, MAX_USED, Meter};
 use crate::decision::NEVER;
 use crate::{Decision, Limit, Receipt};
@@ -41,18 +41,22 @@ impl Report {
 }
 
 /// Each read gives `None` if the reply is cut short or out of range.
-pub(super) struct Reader<'a>(pub &'a [u8]);
+pub(in crate::store) struct Reader<'a>(pub &'a [u8]);
 
-impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+impl<'a> Reader<'a> {
+    pub fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
         Some(*bytes)
     }
 
-    /// How many steps the store has not run.
-    pub fn steps_left(&mut self) -> Option<usize> {
-        let Some(rest) = self.0.strip_prefix(&[255]) else {
+    pub fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    /// A number of steps that is sent, after this byte, only if it is not 0.
+    pub fn count_after(&mut self, flag: u8) -> Option<usize> {
+        let Some(rest) = self.0.strip_prefix(&[flag]) else {
             return Some(0);
         };
         self.0 = rest;
@@ -89,7 +93,7 @@ impl Reader<'_> {
         Some(Some(meter))
     }
 
-    pub fn report(&mut self) -> Option<Report> {
+    pub(super) fn report(&mut self) -> Option<Report> {
         Some(Report {
             times_charged: u16::from_be_bytes(self.take()?),
             retry_after: self.u56()?,
