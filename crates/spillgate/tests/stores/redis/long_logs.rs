@@ -188,6 +188,53 @@ async fn a_folded_log_never_changes() {
     assert_eq!(remaining(&log, "a").await, LIMIT - 484);
 }
 
+/// Redis copies a string as it grows, so none may grow past a few megabytes.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_very_long_log_goes_on_in_further_keys() {
+    const MORE: u64 = 2000;
+    let server = Server::start();
+    let bed = Bed::shared(&server.url()).await;
+    let length = |name: &str| server.call::<usize>(&format!("STRLEN {name}"));
+    // One that the first release left, and one that has nearly filled its first key.
+    for (hits, pages, further) in [(1_000_000, None, ":0"), (2000, Some(8190_u32), ":1")] {
+        let (log, receipts) = long_log(&server, &bed, hits, hits / 2).await;
+        let name = names(&server).remove(0);
+        let longest = length(&name).max(5_100_000);
+        log.request("a").refund(receipts[1]).await.unwrap();
+        if let Some(pages) = pages {
+            let mut count_pages = cmd("SETRANGE");
+            count_pages.arg(&name).arg(51).arg(&pages.to_be_bytes());
+            count_pages.exec(&mut server.connect()).unwrap();
+        }
+        let mut receipts = Vec::new();
+        for _ in 0..MORE {
+            bed.clock.advance(Duration::from_micros(GAP));
+            receipts.extend(log.check("a").await.unwrap().receipt());
+        }
+        log.request("a").refund(receipts[700]).await.unwrap();
+
+        let further = format!("{name}{further}");
+        assert!(length(&name) <= longest && length(&further) > 0 && names(&server).len() == 2);
+        let ttl = |name: &str| server.call::<i64>(&format!("TTL {name}"));
+        assert!(ttl(&further) > 7200, "{}", ttl(&further));
+        for (expired, refunded_later) in [(300, 1), (699, 1), (1000, 0)] {
+            let time = HOUR + (hits + expired) * GAP;
+            bed.clock.set(START + Duration::from_micros(time));
+            assert_eq!(
+                remaining(&log, "a").await,
+                LIMIT - MORE + expired + refunded_later
+            );
+        }
+        // A later hit keeps every key for longer, and a reset frees them.
+        server.call::<()>(&format!("EXPIRE {further} 1000"));
+        assert_eq!(admitted(&log, "a", 1).await, 1);
+        assert!(ttl(&further) > 7200, "{}", ttl(&further));
+        log.reset("a").await.unwrap();
+        assert!(ttl(&further) <= 1 && ttl(&further) != -1);
+    }
+}
+
 /// Whatever a page or the array holds, the script ends, and other keys are decided.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 #[ignore = "needs Redis: run scripts/test"]

@@ -15,13 +15,11 @@
 local function load_folding(array)
   local folding = {}
   local EXPIRY, TOTAL, HEADER_SIZE, PLACES = array.EXPIRY, array.TOTAL, array.HEADER_SIZE, array.PLACES
-  local stored, get = array.stored, array.get
+  local WIDTH, PAGE_SIZE, stored, write, get = array.WIDTH, array.PAGE_SIZE, array.stored, array.write, array.get
 
-  local WIDTH, SLICE, FOLDED = 32, 128, array.layout_of(7, 7, true)
+  local SLICE, FOLDED = 128, array.layout_of(7, 7, true)
   -- Places before the first entry, so that unfolding there need not move the later ones.
   local ROOM = 128
-  -- The next free page, the number of entries, and for each: expiry, total after it, fold.
-  local PAGE_SIZE = 5 + WIDTH * FOLDED.size
   -- The longer header overwrites no more entries of the old array than this.
   local OVERWRITTEN = 8
 
@@ -57,7 +55,7 @@ local function load_folding(array)
   local function read_slice(list, last, height, expiry)
     local shelf, stride, fields = list.shelf, WIDTH ^ (height - 1), {}
     local layout = shelf.layout
-    local count = math.min(math.floor((last - shelf.first) / stride), WIDTH - 1)
+    local count = math.min(floor((last - shelf.first) / stride), WIDTH - 1)
     if height == 1 then stored(list, HEADER_SIZE + (last - count - 1) * layout.size, (count + 1) * layout.size) end
     local function entry(index)
       return read(layout.format, stored(list, HEADER_SIZE + (index - 1) * layout.size, layout.size))
@@ -181,10 +179,6 @@ local function load_folding(array)
     return page
   end
 
-  local function write(list, offset, text)
-    call('SETRANGE', KEYS[list.key], digits(offset), text)
-  end
-
   -- Folds the runs of one height, and returns whether any are higher. A run between higher entries
   -- goes whole, and any other in full pages, so heights rise to one peak and few entries have each.
   local function fold_runs(list, height)
@@ -249,9 +243,9 @@ local function load_folding(array)
       write(list, shelf.start + (list.first - 1) * FOLDED.size, table.concat(each))
     end
     -- A spare page's entries are in use elsewhere, so their number is cleared.
-    for format, pages in pairs(shelf and { ['>I4'] = shelf.dead, ['>I4B'] = shelf.spare } or {}) do
+    for fields, pages in pairs(shelf and { ['>I4'] = shelf.dead, ['>I4B'] = shelf.spare } or {}) do
       for _, page in ipairs(pages) do
-        write(list, offset_of(list, page), pack(format, shelf.free, 0))
+        write(list, offset_of(list, page), pack(fields, shelf.free, 0))
         shelf.free = page
       end
     end

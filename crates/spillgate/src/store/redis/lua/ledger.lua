@@ -9,7 +9,7 @@
 
 local function load_ledger()
   local ledger = {}
-  local ledgers = {}
+  local ledgers, found_shelves = {}, {}
 
   local function folding()
     return ledger.add_edits().folding
@@ -30,6 +30,12 @@ local function load_ledger()
   -- Form 8 has the sizes of its old array in the header, and adds: the first entry there, where the
   -- new array starts, the number of pages, and the first free one.
   local SHELF, PLACES = '>I4I4I4I4', 640
+  -- A page is the next free one, the number of entries, and for each: expiry, total after it, fold.
+  local WIDTH, FOLDED_SIZE = 32, 19
+  local PAGE_SIZE = 5 + WIDTH * FOLDED_SIZE
+  -- Redis copies a string as it grows, which for 5 MB takes 2 ms. So each further PART pages have a
+  -- key of their own. So does all that follows an old array which is too long to copy.
+  local PART = 8192
   local MODULUS = { 2 ^ 8, 2 ^ 16, 2 ^ 24, 2 ^ 32, 2 ^ 40, 2 ^ 48, 2 ^ 52 }
 
   local layouts = {}
@@ -39,7 +45,7 @@ local function load_ledger()
       expiry_width = expiry_width, total_width = total_width,
       size = expiry_width + total_width + (has_folds and 5 or 0),
       expiry_modulus = MODULUS[expiry_width], total_modulus = MODULUS[total_width],
-      format = string.format(has_folds and '>I%dI%dI5' or '>I%dI%d', expiry_width, total_width),
+      format = format(has_folds and '>I%dI%dI5' or '>I%dI%d', expiry_width, total_width),
     }
     return layouts[id]
   end
@@ -51,11 +57,42 @@ local function load_ledger()
     return layout_of(expiry_width, total_width)
   end
 
+  local function name_of_part(key, part)
+    return KEYS[key] .. ':' .. digits(part)
+  end
+
+  -- The key that has this place in a ledger's value, and the place there.
+  local function locate(list, offset)
+    local shelf = list.shelf
+    if not shelf or offset < shelf.start then return KEYS[list.key], offset end
+    local into_pages = offset - shelf.start - PLACES * FOLDED_SIZE
+    local part = floor(math.max(into_pages, 0) / (PART * PAGE_SIZE))
+    if part > 0 then return name_of_part(list.key, part), into_pages % (PART * PAGE_SIZE) end
+    if shelf.start > 2 * COPIED then return name_of_part(list.key, 0), offset - shelf.start end
+    return KEYS[list.key], offset
+  end
+
+  local function write(list, offset, text)
+    local name, start = locate(list, offset)
+    call('SETRANGE', name, digits(start), text)
+    if name ~= KEYS[list.key] then
+      list.shelf.written = list.shelf.written or {}
+      list.shelf.written[name] = true
+    end
+  end
+
+  local function expire_parts(key, shelf, seconds)
+    for part = shelf.start > 2 * COPIED and 0 or 1, math.max(shelf.pages - 1, 0) / PART do
+      call('EXPIRE', name_of_part(key, part), seconds)
+    end
+  end
+
   -- `size` bytes of the stored value, as a string and the position in it at which they start.
   local function stored(list, offset, size)
     local piece, piece_offset = list.piece, list.piece_offset or 0
     if offset < piece_offset or offset + size > piece_offset + #piece then
-      piece = call('GETRANGE', KEYS[list.key], digits(offset), digits(offset + math.max(size, READ_AHEAD) - 1))
+      local name, start = locate(list, offset)
+      piece = call('GETRANGE', name, digits(start), digits(start + math.max(size, READ_AHEAD) - 1))
       piece_offset, work = offset, work + 3
       if #piece < size then piece = piece .. string.rep('\0', size - #piece) end
       list.piece, list.piece_offset = piece, piece_offset
@@ -85,7 +122,7 @@ local function load_ledger()
       low, high, stride = high + 1, math.min(high + stride, last), stride * 2
     end
     while low < high do
-      local middle = math.floor((low + high) / 2)
+      local middle = floor((low + high) / 2)
       if get(list, middle, field) >= least then high = middle else low = middle + 1 end
     end
     if not (list.folds and list.folds[low]) then return low end
@@ -108,6 +145,7 @@ local function load_ledger()
       folding().start(list)
     else
       work = work + ((widens or list.folds) and length * 1.5 or length * layout.size / 150)
+      if list.folds then work = work + math.min(list.shelf.pages, PART) / 4 end
     end
   end
 
@@ -158,7 +196,7 @@ local function load_ledger()
       local old_first, start, pages, free = read(SHELF, value, HEADER_SIZE + 1)
       if start < PIECE or start > 2 ^ 29 or pages > 2 ^ 20 or free > pages then return end
       list.shelf = { layout = list.layout, first = old_first, start = start, pages = pages, free = free }
-      list.layout, list.folds = layout_of(7, 7, true), {}
+      list.layout, list.folds, found_shelves[key] = layout_of(7, 7, true), {}, list.shelf
     elseif form ~= 3 then
       return
     end
@@ -167,8 +205,10 @@ local function load_ledger()
 
   function ledger.save(key, ask)
     local list, name = ledgers[key], KEYS[key]
+    if list and list.shelf and (list.shelf.spare or list.last > list.places) then list = folding().tidy(list) end
+    -- To delete many large keys at once would take too long.
+    if found_shelves[key] and not (list and list.shelf) then expire_parts(key, found_shelves[key], '1') end
     if not list then return call('DEL', name) end
-    if list.shelf and (list.shelf.spare or list.last > list.places) then list = folding().tidy(list) end
     local folds, shelf = list.folds, list.shelf
     local first, last, places, layout = list.first, list.last, list.places, list.layout
     local expiry, total = list[last], list[-last]
@@ -190,7 +230,7 @@ local function load_ledger()
     local in_place = not widened and last <= places + 1 and HEADER_SIZE + places * size > PIECE
     if in_place then
       local offset = (shelf and shelf.start or HEADER_SIZE) + (changed - 1) * size
-      if entries ~= '' then call('SETRANGE', name, digits(offset), entries) end
+      if entries ~= '' then write(list, offset, entries) end
     else
       if changed > first then
         local length = (changed - first) * size
@@ -199,7 +239,7 @@ local function load_ledger()
       end
       first, last, places = 1, last - first + 1, last - first
       if HEADER_SIZE + #entries > PIECE then
-        places = places + math.floor(places / 4)
+        places = places + floor(places / 4)
         entries = entries .. string.rep('\0', places * size - #entries)
       end
     end
@@ -216,6 +256,8 @@ local function load_ledger()
     if in_place then
       call('SETRANGE', name, '0', header)
       if not keeps_ttl then call('EXPIRE', name, ttl(kept_until - now)) end
+      if shelf and not keeps_ttl then expire_parts(key, shelf, ttl(kept_until - now)) end
+      for part in pairs(shelf and shelf.written or {}) do call('EXPIRE', part, ttl(kept_until - now)) end
     elseif keeps_ttl then
       call('SET', name, header .. entries, 'KEEPTTL')
     else
@@ -377,6 +419,7 @@ local function load_ledger()
 
     ledger.folding = load_folding({
       EXPIRY = EXPIRY, TOTAL = TOTAL, HEADER_SIZE = HEADER_SIZE, PIECE = PIECE, FAR = FAR, PLACES = PLACES,
+      WIDTH = WIDTH, PAGE_SIZE = PAGE_SIZE, write = write,
       ledgers = ledgers, layout_of = layout_of, layout_for = layout_for, new_list = new_list,
       stored = stored, get = get, total_before = total_before, load_from = load_from, edit_from = edit_from,
     })
