@@ -66,7 +66,6 @@ impl Way {
 pub struct Stopwatch(Instant);
 
 impl Stopwatch {
-    #[inline]
     pub fn start() -> Self {
         Self(Instant::now())
     }
@@ -80,7 +79,6 @@ impl Stopwatch {
     }
 
     /// For a decision that may have held its request: that wait is the rule's doing, not slowness.
-    #[inline]
     pub fn stop_unless_held(self, way: Way, verdict: &Verdict<'_>) {
         if verdict.decision().is_none_or(|it| it.delay().is_zero()) {
             self.stop(way);

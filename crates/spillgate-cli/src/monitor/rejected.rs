@@ -164,7 +164,6 @@ fn make_room(generation: &mut Generation) {
 }
 
 impl RejectionWatcher for MostRejected {
-    #[inline]
     fn wants_key(&self) -> bool {
         fastrand::u32(..) & self.0.skip.load(Relaxed) == 0
     }

@@ -134,7 +134,6 @@ impl Axis {
         self.start + self.step * self.steps as u64
     }
 
-    #[inline]
     pub fn step_at(&self, time: u64) -> Option<usize> {
         let step = time.checked_sub(self.start)? / self.step;
         (step < self.steps as u64).then_some(step as usize)

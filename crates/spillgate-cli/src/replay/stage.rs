@@ -48,7 +48,6 @@ impl Stage {
         }
     }
 
-    #[inline]
     pub fn set_time(&mut self, time: u64) {
         if std::mem::replace(&mut self.now, time) != time {
             self.clock.set(Duration::from_micros(time));

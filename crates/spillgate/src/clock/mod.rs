@@ -5,13 +5,16 @@ mod system;
 mod timers;
 
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 pub use manual::ManualClock;
 use system::SystemClock;
 use timers::{TimerId, Timers};
+
+static SLEEPERS: LazyLock<Arc<Timers>> = LazyLock::new(|| Timers::on_thread("spillgate-timer"));
+static CHORES: LazyLock<Arc<Timers>> = LazyLock::new(|| Timers::on_thread("spillgate-sweep"));
 
 #[derive(Clone)]
 pub(crate) enum Clock {
@@ -57,7 +60,7 @@ impl Clock {
     /// Finishes `delay` microseconds from now. Sleepers are woken in order of their deadlines.
     pub fn sleep(&self, delay: u64) -> Sleep {
         let timers = match self {
-            Self::System(_) => system::sleeper_timers(),
+            Self::System(_) => &SLEEPERS,
             Self::Manual(clock) => clock.timers(),
         };
         Sleep {
@@ -88,7 +91,7 @@ impl Clock {
 
     fn chore_timers(&self) -> &Arc<Timers> {
         match self {
-            Self::System(_) => system::chore_timers(),
+            Self::System(_) => &CHORES,
             Self::Manual(clock) => clock.timers(),
         }
     }

@@ -1,10 +1,9 @@
 //! The time that has really passed, read at the price of the CPU's counter.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Timers;
 use crate::algorithm::LATEST;
 use crate::rate::micros;
 
@@ -144,16 +143,6 @@ impl<S: Sources> SystemClock<S> {
         }
         now
     }
-}
-
-pub(super) fn sleeper_timers() -> &'static Arc<Timers> {
-    static TIMERS: LazyLock<Arc<Timers>> = LazyLock::new(|| Timers::on_thread("spillgate-timer"));
-    &TIMERS
-}
-
-pub(super) fn chore_timers() -> &'static Arc<Timers> {
-    static TIMERS: LazyLock<Arc<Timers>> = LazyLock::new(|| Timers::on_thread("spillgate-sweep"));
-    &TIMERS
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -47,25 +47,20 @@ impl Timers {
     pub fn on_thread(name: &str) -> Arc<Self> {
         let timers = Self::new(Time::Since(Instant::now()));
         let fired = timers.clone();
-        thread::Builder::new()
-            .name(name.into())
-            .spawn(move || {
-                loop {
-                    fired.fire_due();
-                    let armed = fired.lock();
-                    let pause = fired
-                        .soonest
-                        .load(Ordering::SeqCst)
-                        .saturating_sub(fired.now());
-                    drop(
-                        fired
-                            .soonest_changed
-                            .wait_timeout(armed, Duration::from_micros(pause)),
-                    );
-                }
-            })
+        let builder = thread::Builder::new().name(name.into());
+        (builder.spawn(move || fired.fire_for_ever()))
             .expect("the system refused to start a timer thread");
         timers
+    }
+
+    fn fire_for_ever(&self) {
+        loop {
+            self.fire_due();
+            let armed = self.lock();
+            let soonest = self.soonest.load(Ordering::SeqCst);
+            let pause = Duration::from_micros(soonest.saturating_sub(self.now()));
+            drop(self.soonest_changed.wait_timeout(armed, pause));
+        }
     }
 
     fn now(&self) -> u64 {
@@ -76,16 +71,12 @@ impl Timers {
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<TimerId, Waker>> {
-        self.armed
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.armed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn id_after(&self, delay: u64) -> TimerId {
-        (
-            self.now() + delay,
-            self.arrivals.fetch_add(1, Ordering::Relaxed),
-        )
+        let arrival = self.arrivals.fetch_add(1, Ordering::Relaxed);
+        (self.now() + delay, arrival)
     }
 
     /// Returns false, and arms nothing, if the deadline has come.

@@ -54,7 +54,7 @@ fn start_on(settings: &LogSettings, writer: impl for<'a> MakeWriter<'a> + Send +
         .with(lines)
         // Other crates may quote what clients send.
         .with(Targets::new().with_target("spillgate", level))
-        .with(Throttle::new())
+        .with(Throttle)
         .init();
 }
 
@@ -65,21 +65,16 @@ pub(super) fn dropped_lines() -> u64 {
 
 /// Statements that a request can reach keep quiet for a while by themselves, and report totals.
 /// This bounds all the others too, each apart, so that a noisy one silences no other.
-struct Throttle(LazyLock<Limiter>);
-
-impl Throttle {
-    fn new() -> Self {
-        Self(LazyLock::new(|| {
-            let limit = Limit::token_bucket(Rate::per_second(1)).with_burst(BURST);
-            Limiter::new(limit.expect("a token bucket takes a burst"))
-        }))
-    }
-}
+struct Throttle;
 
 impl<S: Subscriber> Layer<S> for Throttle {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
+        static LINES: LazyLock<Limiter> = LazyLock::new(|| {
+            let limit = Limit::token_bucket(Rate::per_second(1)).with_burst(BURST);
+            Limiter::new(limit.expect("a token bucket takes a burst"))
+        });
         // The name is the statement's file and line.
-        let is_allowed = self.0.check(event.metadata().name()).is_allowed();
+        let is_allowed = LINES.check(event.metadata().name()).is_allowed();
         DROPPED.fetch_add(u64::from(!is_allowed), Relaxed);
         is_allowed
     }
@@ -98,7 +93,7 @@ mod tests {
         let lines = fmt::layer().with_writer(file.reopen().unwrap());
         let log = tracing_subscriber::registry().with(lines);
         let start = Instant::now();
-        tracing::subscriber::with_default(log.with(Throttle::new()), || {
+        tracing::subscriber::with_default(log.with(Throttle), || {
             (0..10_000).for_each(|_| tracing::warn!("noise"));
             tracing::warn!("signal");
         });

@@ -180,7 +180,6 @@ impl Entry {
         }
     }
 
-    #[inline]
     pub fn get(&self, field: Field) -> &[u8] {
         &self.fields[field.index()]
     }

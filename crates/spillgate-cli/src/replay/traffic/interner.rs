@@ -81,7 +81,6 @@ impl Texts {
         self.bounds.len() - 1
     }
 
-    #[inline]
     pub fn get(&self, id: u32) -> &str {
         &self.text[self.bounds[id as usize] as usize..self.bounds[id as usize + 1] as usize]
     }

@@ -84,40 +84,22 @@ impl Places {
     }
 }
 
-pub(super) struct Admission {
-    places: Places,
+/// Turns away the connections that have no place.
+#[derive(Default)]
+pub(super) struct Refusals {
     /// Each lingering refusal holds a clone.
     lingering: Rc<()>,
     warnings: Throttle,
 }
 
-impl Admission {
-    pub fn new(options: Options) -> Self {
-        Self {
-            places: Places::new(&options),
-            lingering: Rc::default(),
-            warnings: Throttle::default(),
-        }
-    }
-
-    /// Gives the stream back with its slot, or turns it away.
-    pub fn admit(&self, stream: TcpStream, peer: IpAddr) -> Option<(TcpStream, Slot)> {
-        match self.places.take(peer.to_canonical()) {
-            Ok(slot) => Some((stream, slot)),
-            Err(cause) => {
-                self.refuse(stream, cause);
-                None
-            }
-        }
-    }
-
-    fn refuse(&self, mut stream: TcpStream, cause: &str) {
-        let max = self.places.options.max_connections;
+impl Refusals {
+    pub fn refuse(&self, mut stream: TcpStream, cause: &str, options: &Options) {
+        let max = options.max_connections;
         let detail = format!("{cause} (--max-connections is {max})");
         if self.warnings.raise().is_some() {
             tracing::warn!("refusing clients: {detail}");
         }
-        if !self.places.options.plain_http {
+        if !options.plain_http {
             return;
         }
         let _ = stream.write(&Problem::unavailable(detail).on_the_wire());
@@ -139,8 +121,8 @@ impl Admission {
 mod tests {
     use super::*;
 
-    fn admission(max_connections: usize) -> Admission {
-        Admission::new(Options {
+    fn places(max_connections: usize) -> Places {
+        Places::new(&Options {
             max_connections,
             is_shared_peer: Arc::new(|peer| peer.is_loopback()),
             client_timeout: Duration::from_secs(1),
@@ -149,31 +131,31 @@ mod tests {
         })
     }
 
-    fn flood(admission: &Admission, peer: &str) -> Vec<Slot> {
-        std::iter::from_fn(|| admission.places.take(peer.parse().unwrap()).ok()).collect()
+    fn flood(places: &Places, peer: &str) -> Vec<Slot> {
+        std::iter::from_fn(|| places.take(peer.parse().unwrap()).ok()).collect()
     }
 
     #[test]
     fn a_client_takes_half_of_what_others_leave() {
-        let admission = admission(100);
-        let first = flood(&admission, "192.0.2.1");
-        let second = flood(&admission, "2001:db8::1");
+        let places = places(100);
+        let first = flood(&places, "192.0.2.1");
+        let second = flood(&places, "2001:db8::1");
         assert_eq!((first.len(), second.len()), (50, 25));
-        assert_eq!(flood(&admission, "2001:db8::2").len(), 0);
-        assert_eq!(flood(&admission, "127.0.0.1").len(), 25);
+        assert_eq!(flood(&places, "2001:db8::2").len(), 0);
+        assert_eq!(flood(&places, "127.0.0.1").len(), 25);
         drop((first, second));
-        assert!(lock(&admission.places.open).by_client.is_empty());
+        assert!(lock(&places.open).by_client.is_empty());
     }
 
     #[test]
     fn clients_of_one_translator_have_a_share_each() {
-        let admission = admission(100);
+        let places = places(100);
         let peers = [
             "64:ff9b::192.0.2.1",
             "64:ff9b::192.0.2.2",
             "2002:c000:201::1",
         ];
-        let taken = peers.map(|peer| flood(&admission, peer));
+        let taken = peers.map(|peer| flood(&places, peer));
         assert_eq!(taken.each_ref().map(Vec::len), [50, 25, 0]);
     }
 }

@@ -81,12 +81,10 @@ pub struct Account {
     is_giving_way: AtomicBool,
 }
 
-#[inline]
 fn in_whole_steps(bytes: usize) -> usize {
     bytes - bytes % STEP_BYTES
 }
 
-#[inline]
 fn replace_part(total: &AtomicUsize, old: usize, new: usize) {
     total.store(total.load(Relaxed) - old + new, Relaxed);
 }
@@ -135,7 +133,6 @@ impl Account {
         self.is_giving_way.load(Relaxed)
     }
 
-    #[inline]
     pub(super) fn note_moved(&self, bytes: usize) {
         replace_part(&self.moved, 0, bytes);
     }
@@ -216,7 +213,6 @@ pub struct Held {
 
 impl Held {
     /// Even beyond the cap.
-    #[inline]
     pub fn resize(&mut self, bytes: usize) {
         self.resize_within(bytes, usize::MAX);
     }
@@ -261,7 +257,6 @@ impl Held {
     }
 
     /// Says whether it is up to the client how long this is held.
-    #[inline]
     pub fn await_client(&mut self, is_so: bool) {
         let [old, new] = [self.awaits_client, is_so].map(|it| usize::from(it) * self.bytes);
         replace_part(&self.account.awaiting_client, old, new);
@@ -270,7 +265,6 @@ impl Held {
 }
 
 impl Drop for Held {
-    #[inline]
     fn drop(&mut self) {
         self.resize(0);
     }
@@ -308,12 +302,10 @@ impl Unsent {
 }
 
 impl Buf for Unsent {
-    #[inline]
     fn remaining(&self) -> usize {
         self.bytes.remaining()
     }
 
-    #[inline]
     fn chunk(&self) -> &[u8] {
         self.bytes.chunk()
     }

@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use crate::settings::ProcessSettings;
-use admission::Admission;
+use admission::Refusals;
 pub use admission::{Places, Slot};
 pub use buffers::{Account, Buffers, Held, STEP_BYTES, Unsent};
 pub use shutdown::Shutdown;
@@ -72,7 +72,7 @@ type StartOnThread = Box<dyn FnOnce() -> tokio::task::JoinHandle<()> + Send>;
 
 struct Port {
     listener: std::net::TcpListener,
-    admission: Admission,
+    options: Options,
     threads: Vec<mpsc::UnboundedSender<Accepted>>,
 }
 
@@ -139,7 +139,7 @@ impl Listeners {
         }
         self.ports.push(Port {
             listener,
-            admission: Admission::new(options),
+            options,
             threads: senders,
         });
         Ok(address)
@@ -156,28 +156,22 @@ impl Listeners {
         let mut others = Vec::new();
         for ports in self.threads {
             let builder = thread::Builder::new().name("spillgate-worker".into());
-            others.push(
-                builder
-                    .spawn(move || new_runtime().map(|runtime| runtime.block_on(work(ports))))?,
-            );
+            let run = || new_runtime().map(|runtime| runtime.block_on(work(ports)));
+            others.push(builder.spawn(run)?);
         }
         self.runtime.block_on(async {
             for port in self.ports {
                 let listener = TcpListener::from_std(port.listener)?;
                 let shutdown = self.shutdown.clone();
-                spawn_local(accept(listener, port.admission, port.threads, shutdown));
+                spawn_local(accept(listener, port.options, port.threads, shutdown));
             }
             spawn_local(self.shutdown.clone().follow(self.signals, delay, timeout));
             work(first).await;
             // This runtime keeps the drain's clock, so it must outlive the other threads.
-            let joined = tokio::task::spawn_blocking(|| {
-                others.into_iter().try_for_each(|thread| {
-                    thread
-                        .join()
-                        .map_err(|_| io::Error::other("a worker thread panicked"))?
-                })
-            })
-            .await;
+            let panicked = |_| io::Error::other("a worker thread panicked");
+            let join =
+                move || (others.into_iter()).try_for_each(|it| it.join().map_err(panicked)?);
+            let joined = tokio::task::spawn_blocking(join).await;
             last.await;
             joined?
         })
@@ -212,17 +206,19 @@ async fn work(ports: Vec<StartOnThread>) {
 /// Deals connections to the threads in turn, until the drain begins.
 async fn accept(
     listener: TcpListener,
-    admission: Admission,
+    options: Options,
     threads: Vec<mpsc::UnboundedSender<Accepted>>,
     shutdown: Shutdown,
 ) {
     let mut turns = threads.iter().cycle();
-    let mut deal = |stream: std::net::TcpStream, peer: SocketAddr| {
-        if let Some((stream, slot)) = admission.admit(stream, peer.ip())
-            && let Some(thread) = turns.next()
-        {
-            let _ = thread.send(Accepted { stream, peer, slot });
+    let (places, refusals) = (Places::new(&options), Refusals::default());
+    let mut deal = |stream, peer: SocketAddr| match places.take(peer.ip().to_canonical()) {
+        Ok(slot) => {
+            _ = turns
+                .next()
+                .map(|it| it.send(Accepted { stream, peer, slot }))
         }
+        Err(cause) => refusals.refuse(stream, cause, &options),
     };
     let mut draining = std::pin::pin!(shutdown.reached(Stage::Draining));
     loop {

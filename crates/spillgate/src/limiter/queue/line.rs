@@ -72,7 +72,7 @@ pub(super) struct Choice {
     pub fit: Fit,
     turn: Turn,
     /// The spare turn that is part of `turn`.
-    pub spare: Option<Place>,
+    spare: Option<Place>,
     has_own: bool,
 }
 

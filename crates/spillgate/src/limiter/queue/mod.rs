@@ -34,10 +34,7 @@ use crate::{Decision, Limit, Receipt};
 
 /// All who wait on one clock. One set can span stores, so this cannot belong to a store.
 #[derive(Default)]
-struct Queues(Mutex<Locked>);
-
-#[derive(Default)]
-struct Locked {
+struct Queues {
     schedule: Schedule,
     /// For the next event, whose time it has.
     timer: Option<(u64, Sleep)>,
@@ -109,7 +106,7 @@ pub(super) fn change_limit(old: &Core, successor: Option<&Core>, limit: Limit) {
 }
 
 /// Changes the schedule, and runs the errands that follow.
-fn change<R>(clock: &Clock, edit: impl FnOnce(&mut Locked, u64) -> R) -> R {
+fn change<R>(clock: &Clock, edit: impl FnOnce(&mut Queues, u64) -> R) -> R {
     let mut errands = VecDeque::new();
     let result = under_lock(clock, &mut errands, edit);
     run(clock, errands);
@@ -140,14 +137,14 @@ fn run(clock: &Clock, mut errands: VecDeque<Errand>) {
 fn under_lock<R>(
     clock: &Clock,
     errands: &mut VecDeque<Errand>,
-    edit: impl FnOnce(&mut Locked, u64) -> R,
+    edit: impl FnOnce(&mut Queues, u64) -> R,
 ) -> R {
-    static ON_SYSTEM_CLOCK: LazyLock<Queues> = LazyLock::new(Queues::default);
+    static ON_SYSTEM_CLOCK: LazyLock<Mutex<Queues>> = LazyLock::new(Mutex::default);
     let queues = match clock {
         Clock::System(_) => &ON_SYSTEM_CLOCK,
         Clock::Manual(clock) => clock.attached(),
     };
-    let mut locked = queues.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut locked = queues.lock().unwrap_or_else(PoisonError::into_inner);
     let now = clock.now();
     locked.schedule.catch_up(now);
     let result = edit(&mut locked, now);
@@ -161,7 +158,7 @@ fn under_lock<R>(
     result
 }
 
-impl Locked {
+impl Queues {
     fn set_timer(&mut self, clock: &Clock) {
         loop {
             let now = clock.now();

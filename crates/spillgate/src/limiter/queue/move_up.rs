@@ -17,11 +17,8 @@ impl Schedule {
     /// Moves up one waiter, wherever it stands, and then those behind it.
     pub fn hurry(&mut self, number: u64, now: u64) {
         self.move_up(number, None, now);
-        self.tend(
-            &LineIds::from_iter(self.waiters[&number].lines()),
-            now,
-            false,
-        );
+        let lines = LineIds::from_iter(self.waiters[&number].lines());
+        self.tend(&lines, now, false);
     }
 
     /// Hands on the spare turns of these lines, and those that this frees in other lines.
@@ -58,11 +55,8 @@ impl Schedule {
             if best.is_none_or(|best| best.fit.time >= waiter.time) {
                 ahead = turn.place(number);
             }
-            others.extend(
-                waiter
-                    .lines()
-                    .filter(|it| *it != id && self.lines[it].has_spare_turns()),
-            );
+            let has_freed = |it: &LineId| *it != id && self.lines[it].has_spare_turns();
+            others.extend(waiter.lines().filter(has_freed));
         }
     }
 

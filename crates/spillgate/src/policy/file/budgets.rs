@@ -29,12 +29,8 @@ pub(super) fn read(table: &Node, rule: &mut Rule) -> Parsed<()> {
         ));
     }
 
-    let rates = || {
-        rule.tiers
-            .iter()
-            .flatten()
-            .filter(|it| !it.is_concurrency())
-    };
+    let limits = rule.tiers.iter().flatten();
+    let rates = || limits.clone().filter(|it| !it.is_concurrency());
     for name in ["settle", "count", "ban", "max_delay", "cost"] {
         match table.get(name) {
             Some(node) if rates().next().is_none() => {

@@ -1,8 +1,10 @@
 //! Reading limits: a rule's own, and those of its plans and overrides.
 
+use std::collections::HashMap;
+
 use super::node::{Node, Parsed, Value};
 use crate::rate::parse_in_seasons;
-use crate::{Algorithm, Error, Limit, Rate, parse_duration};
+use crate::{Error, Limit, Rate, parse_duration};
 
 const FIELDS: [&str; 5] = ["rate", "algorithm", "burst", "slots", "refill"];
 
@@ -83,9 +85,7 @@ fn rates_of_plan(rule: &Node, items: &[&Node]) -> Parsed<Vec<Limit>> {
 fn concurrency(rule: &Node, count: &Node) -> Parsed<Limit> {
     let slots = count.number::<u32>()?.into();
     let timeout = rule.get("concurrency_timeout");
-    let length = timeout
-        .map(|node| node.parse_with(parse_duration))
-        .transpose()?;
+    let length = rule.read("concurrency_timeout", |it| it.parse_with(parse_duration))?;
     Limit::concurrency(slots, length.unwrap_or(Limit::SLOT_TIMEOUT))
         .map_err(|cause| timeout.unwrap_or(count).fault(cause))
 }
@@ -121,24 +121,19 @@ fn read_list<'a>(
     read: impl Fn(&Node) -> Parsed<Limit>,
 ) -> Parsed<Vec<Limit>> {
     const MOST: usize = 16;
-    let is_leaky = |limit: &Limit| limit.algorithm() == Algorithm::LeakyBucket;
     let mut limits: Vec<Limit> = Vec::new();
     // As they were written, since a rate calls a month 31 days.
-    let mut spellings = Vec::new();
+    let mut spellings = HashMap::new();
     for item in items {
         let limit = read(item)?;
         let spelling = rate_node(item)?.text()?;
         let rate = limit.rate();
-        if let Some(at) = limits
-            .iter()
-            .position(|l| l.rate().period() == rate.period())
-        {
-            let other = spellings[at];
+        if let Some(other) = spellings.insert(rate.period(), spelling) {
             return Err(item.fault(format!(
                 "{other:?} and {spelling:?} count as the same period: keep one"
             )));
         }
-        if is_leaky(&limit) && limits.iter().any(is_leaky) {
+        if limit.is_leaky() && limits.iter().any(Limit::is_leaky) {
             return Err(item.fault(format!(
                 "two leaky buckets cannot both keep their spacing: write this one as {{ rate = \"{rate}\", algorithm = \"sliding-counter\" }}"
             )));
@@ -147,7 +142,6 @@ fn read_list<'a>(
             return Err(item.fault(format!("a rule has at most {MOST} limits")));
         }
         limits.push(limit);
-        spellings.push(spelling);
     }
     Ok(limits)
 }

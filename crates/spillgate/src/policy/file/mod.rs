@@ -8,7 +8,7 @@ mod node;
 mod rule;
 
 use std::collections::HashSet;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -123,12 +123,8 @@ impl PolicyFile {
         name: &'static str,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<Vec<T>>, Error> {
-        self.take(name, |node| {
-            node.items()
-                .iter()
-                .map(|item| item.parse_with(&parse))
-                .collect()
-        })
+        let parse = |item: &Node| item.parse_with(&parse);
+        self.take(name, |node| node.items().iter().map(parse).collect())
     }
 
     /// Puts the rule of [`Policy::single`] before the file's own.
@@ -159,10 +155,9 @@ impl PolicyFile {
         let read = || Ok((self.settings()?, self.rules(default_rule)?));
         let (settings, rules) = read().map_err(|fault| self.error(fault))?;
         if is_blank || rules.is_empty() && !self.may_lack_rules {
-            let name = if self.name.is_empty() {
-                "the policy"
-            } else {
-                &self.name
+            let name = match &*self.name {
+                "" => "the policy",
+                name => name,
             };
             return Err(Error::invalid(format!(
                 "{name} has no rules: add a [[rule]] with a `name` and a `limit`"
@@ -177,9 +172,7 @@ impl PolicyFile {
         read: impl FnOnce(&Node) -> Parsed<T>,
     ) -> Result<Option<T>, Error> {
         self.asked_for.push(name);
-        self.root
-            .read(name, read)
-            .map_err(|fault| self.error(fault))
+        (self.root.read(name, read)).map_err(|fault| self.error(fault))
     }
 
     fn top_level_fields(&self) -> Vec<&'static str> {
@@ -290,12 +283,4 @@ impl PolicyFile {
 
 fn line_of(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|&&b| b == b'\n').count()
-}
-
-impl fmt::Debug for PolicyFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PolicyFile")
-            .field("name", &self.name)
-            .finish_non_exhaustive()
-    }
 }

@@ -10,7 +10,7 @@ use crate::policy::rules::rule::{Cost, Rule, Tier};
 use crate::policy::rules::words::{quoted, suggest};
 use crate::web::Network;
 use crate::web::headers::is_fit_name;
-use crate::{Algorithm, Limit, parse_duration};
+use crate::{Limit, parse_duration};
 
 pub(super) const FIELDS: [&str; 25] = [
     "name",
@@ -113,8 +113,7 @@ fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
     const HOLDS_NOTHING: &str =
         "Envoy holds no request, so a rule with a `domain` cannot delay one";
     const NO_HEADERS: &str = "a rule with a `domain` sees no headers";
-    let is_leaky = |limit: &Limit| limit.algorithm() == Algorithm::LeakyBucket;
-    if rule.tiers.iter().flatten().any(is_leaky) {
+    if rule.tiers.iter().flatten().any(Limit::is_leaky) {
         return Err(table.get("algorithm").unwrap_or(table).fault_here(format!(
             "{HOLDS_NOTHING}: use token-bucket, which admits the same requests as leaky-bucket"
         )));
@@ -216,10 +215,9 @@ fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
         cost.fixed = node.number()?;
     }
     // A limit of zero is meant to reject everything.
-    match limits
-        .iter()
-        .find(|l| !l.is_concurrency() && (1..cost.fixed).contains(&l.capacity()))
-    {
+    let is_too_small =
+        |it: &&Limit| !it.is_concurrency() && (1..cost.fixed).contains(&it.capacity());
+    match limits.iter().find(is_too_small) {
         Some(limit) => Err(node.fault(format!(
             "no request could ever pass: {} is more than the {} that the limit holds",
             cost.fixed,

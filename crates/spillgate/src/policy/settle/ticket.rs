@@ -162,10 +162,8 @@ fn charges_of<'t>(
         let own = rule.tiers.get(entry.tier as usize);
         let place = own.into_iter().chain(&rule.tiers).find_map(|tier| {
             let mut limits = tier.limits.iter();
-            Some((
-                tier.position,
-                limits.position(|it| it.limiter.terms().identity == entry.limit)?,
-            ))
+            let limit = limits.position(|it| it.limiter.terms().identity == entry.limit)?;
+            Some((tier.position, limit))
         })?;
         let mut charge = Charge::new(rule, place, entry.key, entry.cost);
         charge.receipt = entry.receipt;
@@ -179,16 +177,9 @@ async fn standings(charges: &[Charge]) -> Result<Vec<Decision>, Error> {
     let usage = |charge: &Charge| (charge.key, charge.limit().limiter.terms().identity);
     let shown = charges.iter().filter(|charge| !charge.rule.is_shadow);
     let each = join_all(shown.map(|charge| async move {
+        let mut same = charges.iter().filter(|it| usage(it) == usage(charge));
         match charge.standing {
-            Some(known)
-                if charges
-                    .iter()
-                    .filter(|it| usage(it) == usage(charge))
-                    .count()
-                    == 1 =>
-            {
-                Ok(known)
-            }
+            Some(known) if same.nth(1).is_none() => Ok(known),
             _ => charge.request().cost(0).entry().apply(Op::Peek).await,
         }
     }));
@@ -219,12 +210,8 @@ impl Settlement<'_> {
     }
 
     fn cost_of(&self, entry: &Entry, charge: &Charge) -> u64 {
-        let is_slot = charge.limit().limit.is_concurrency();
-        if is_slot
-            || self
-                .status
-                .is_some_and(|status| !charge.rule().counts(status))
-        {
+        let counts = self.status.is_none_or(|it| charge.rule().counts(it));
+        if !counts || charge.limit().limit.is_concurrency() {
             return 0;
         }
         let named = self.costs.iter().find(|(name, _)| *name == entry.rule);

@@ -112,12 +112,7 @@ impl Entry {
             (DEGRADED, self.receipt.is_some_and(|it| it.degraded)),
             (MARKED, self.receipt.is_some_and(|it| it.is_marked)),
         ];
-        out.push(
-            flags
-                .map(|(flag, is_set)| flag * u8::from(is_set))
-                .iter()
-                .sum(),
-        );
+        out.push(flags.iter().filter(|it| it.1).map(|it| it.0).sum());
         if let Some(receipt) = self.receipt {
             out.extend(receipt.time.to_be_bytes());
             out.extend(receipt.level.to_be_bytes());

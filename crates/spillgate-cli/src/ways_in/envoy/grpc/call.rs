@@ -1,6 +1,5 @@
 //! gRPC's framing of one HTTP/2 stream: messages with a length in front, and a status at the end.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -41,7 +40,7 @@ static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 /// A gRPC status other than OK.
 pub struct Failure {
     code: u16,
-    message: String,
+    pub message: String,
 }
 
 impl Failure {
@@ -54,12 +53,6 @@ impl Failure {
     /// As opposed to a caller that left.
     pub fn is_refusal(&self) -> bool {
         self.code != CANCELLED
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
     }
 }
 

@@ -158,7 +158,8 @@ impl Server {
         {
             tracing::error!(
                 "refused a gRPC call from {peer}, and Envoy lets requests pass when it is \
-                 refused ({count} so far): {failure}"
+                 refused ({count} so far): {}",
+                failure.message
             );
         }
     }

@@ -308,11 +308,8 @@ fn lock(name: &Path) -> io::Result<File> {
 #[cfg(unix)]
 fn is_named(file: &File, name: &Path) -> bool {
     let identity = |it: fs::Metadata| (it.dev(), it.ino());
-    let both = (
-        file.metadata().map(identity),
-        fs::metadata(name).map(identity),
-    );
-    matches!(both, (Ok(open), Ok(named)) if open == named)
+    let named = fs::metadata(name).map(identity).ok();
+    named.is_some() && named == file.metadata().map(identity).ok()
 }
 
 #[cfg(not(unix))]
