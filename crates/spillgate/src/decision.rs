@@ -28,7 +28,7 @@ impl Decision {
         self.retry_after == 0
     }
 
-    /// Whole units that could still be admitted now, once this call has charged what it charges.
+    /// Whole units that could still be allowed now, once this call has charged what it charges.
     #[inline]
     pub fn remaining(&self) -> u64 {
         self.remaining
@@ -54,7 +54,7 @@ impl Decision {
         Duration::from_micros(self.next_unit_after)
     }
 
-    /// How long after the decision an admitted request has its turn. Zero except in a leaky bucket
+    /// How long after the decision an allowed request has its turn. Zero except in a leaky bucket
     /// and for a booked turn. The waiting calls return once it has passed.
     #[inline]
     pub fn delay(&self) -> Duration {

@@ -78,7 +78,7 @@ impl Stopwatch {
         add(&histogram.nanos, nanos);
     }
 
-    /// For a decision that may have held its request: that wait is the rule's doing, not slowness.
+    /// For a decision that may have delayed its request: that wait is the rule's doing, not slowness.
     pub fn stop_unless_held(self, way: Way, verdict: &Verdict<'_>) {
         if verdict.decision().is_none_or(|it| it.delay().is_zero()) {
             self.stop(way);

@@ -162,7 +162,7 @@ fn latency(page: &mut Page) {
     page.family(
         "histogram",
         "spillgate_decision_duration_seconds",
-        "Time to decide a request or a whole batch, the store included. Held requests are left out.",
+        "Time to decide a request or a whole batch, the store included. Requests that waited are left out.",
     );
     let bounds = BOUNDS.map(|nanos| (nanos as f64 / 1e9).to_string());
     for (way, name) in Way::ALL {

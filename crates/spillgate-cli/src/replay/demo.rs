@@ -23,7 +23,7 @@ const LINES_HIGH: u64 = 2;
 
 /// Bursts: when each starts in milliseconds, its requests, and the milliseconds between them.
 const BURSTS: [(u64, u64, u64); 5] = [
-    // On both sides of a minute's edge, where a fixed window admits double.
+    // On both sides of a minute's edge, where a fixed window allows double.
     (57_000, 10, 100),
     (60_000, 10, 100),
     // By now the buckets have room again, and the windows have none.
@@ -82,7 +82,7 @@ fn draw(rows: &[Row<'_>]) -> String {
         let series = &row.tally.close_ups[0].series;
         _ = writeln!(
             text,
-            "\n{}  {} admitted, at most {} in a minute: {}",
+            "\n{}  {} allowed, at most {} in a minute: {}",
             style(&row.name).bold(),
             row.tally.admitted,
             row.tally.most[0],

@@ -76,7 +76,7 @@ fn a_fault_is_given_with_its_file_line_and_cause() {
         ),
         (
             "- { key: a, <1, algorithm: leaky-bucket> }",
-            "3: `algorithm`: Envoy holds no request",
+            "3: `algorithm`: Envoy delays no request",
         ),
         (
             "- { key: a, <1, algorithm: gcra> }",

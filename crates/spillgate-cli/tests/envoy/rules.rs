@@ -97,7 +97,7 @@ fn what_envoy_cannot_give_a_rule_is_refused() {
         ),
         (
             format!("{DOMAIN}\nkey = 'ip'\nmax_delay = '1s'"),
-            "holds no request",
+            "delays no request",
         ),
         (
             format!("{DOMAIN}\nkey = 'ip'\ncost = 'header:x'"),

@@ -36,7 +36,7 @@ impl AsyncLimiter {
     /// in advance, and spends it from memory. Leased and exact limiters share their usage. On the
     /// memory store it changes nothing.
     ///
-    /// The window algorithms keep their bound. A token bucket may admit, in any span, what it gains
+    /// The window algorithms keep their bound. A token bucket may allow, in any span, what it gains
     /// in a span one lease longer: a tenth of the period, but from 0.5 to 10 s and at most half the
     /// period. What one node holds another cannot spend, so a little less than the limit may get
     /// through, and the figures in a decision are as of the last renewal. Call

@@ -47,7 +47,7 @@ impl Concurrency {
     pub async fn acquire(&self, key: impl Key) -> Result<Option<Slot>, Error> {
         let request = self.0.request(key);
         let mut admission = admit(slice::from_ref(&request), Manner::CHECK).await?;
-        // Under the outage policy `allow`, a request is admitted with nothing to hold.
+        // Under the outage policy `allow`, a request is allowed with nothing to hold.
         let slot = admission.slots.pop().map_or(Slot(None), |(_, slot)| slot);
         Ok(admission.decisions.is_allowed().then_some(slot))
     }

@@ -61,7 +61,7 @@ impl Limiter {
         self.0.set_limit(limit);
     }
 
-    /// A second limiter that holds the same usage to another limit. Make one for each plan; a key
+    /// A second limiter with the same usage and another limit. Make one for each plan; a key
     /// that moves between them keeps its usage, if they have the same algorithm and period.
     #[must_use]
     pub fn with_limit(&self, limit: Limit) -> Self {
@@ -107,13 +107,13 @@ impl Limiter {
         Request::new(self, self.store().digest(&key).into())
     }
 
-    /// Admits and charges one unit, or rejects it.
+    /// Allows and charges one unit, or rejects it.
     #[inline(always)]
     pub fn check(&self, key: impl Key) -> Decision {
         self.request(key).check()
     }
 
-    /// Admits and charges `cost` units, or rejects them all.
+    /// Allows and charges `cost` units, or rejects them all.
     #[inline]
     pub fn check_cost(&self, key: impl Key, cost: u64) -> Decision {
         self.request(key).cost(cost).check()
@@ -153,7 +153,7 @@ impl Limiter {
         self.request(key).wait_blocking()
     }
 
-    /// Admits and charges an estimate, or rejects it.
+    /// Allows and charges an estimate, or rejects it.
     ///
     /// # Errors
     /// For a leaky bucket, whose turns cannot be settled afterwards.

@@ -193,7 +193,7 @@ impl<'a, L> Request<'a, L> {
 }
 
 impl Request<'_> {
-    /// Admits and charges the request, or rejects it. It answers at once, and reports any delay.
+    /// Allows and charges the request, or rejects it. It answers at once, and reports any delay.
     #[inline(always)]
     pub fn check(self) -> Decision {
         check_in_memory(self.of(&self.limiter.0), Clock::now)
@@ -234,7 +234,7 @@ impl Request<'_> {
 }
 
 impl Request<'_, AsyncLimiter> {
-    /// Admits and charges the request, or rejects it. It does not wait out any delay.
+    /// Allows and charges the request, or rejects it. It does not wait out any delay.
     #[inline]
     pub async fn check(self) -> Result<Decision, Error> {
         let request = self.of(&self.limiter.0);

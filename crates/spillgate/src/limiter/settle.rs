@@ -49,7 +49,7 @@ impl<'a, L> Reservation<'a, L> {
         }
     }
 
-    /// Whether the estimate was admitted and charged.
+    /// Whether the estimate was allowed and charged.
     pub fn is_allowed(&self) -> bool {
         self.decision.is_allowed()
     }

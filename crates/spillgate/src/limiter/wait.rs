@@ -1,4 +1,4 @@
-//! Holding a caller until its booked turn.
+//! Delaying a caller until its booked turn.
 
 use smallvec::SmallVec;
 

@@ -10,8 +10,8 @@ use crate::words::{SECOND, instant, number, plural};
 const DAY: u64 = 86_400 * SECOND;
 /// The height of a strip, in its own units.
 const HEIGHT: f64 = 100.0;
-const LEGEND: &str = "<p class=legend><i class=passed></i>admitted <i class=rejected></i>rejected \
-                      <i class=offered></i>offered, admitted later</p>";
+const LEGEND: &str = "<p class=legend><i class=passed></i>allowed <i class=rejected></i>rejected \
+                      <i class=offered></i>offered, allowed later</p>";
 
 /// One line of a chart of traffic over time.
 pub struct Strip<'a> {
@@ -90,7 +90,7 @@ fn bars(series: &Series, top: u64) -> String {
             let [offered, passed, rejected] = amounts.map(number);
             _ = write!(
                 tips,
-                "<rect x={step} width=1 height={HEIGHT}><title>{time}: {offered} offered, {passed} admitted, \
+                "<rect x={step} width=1 height={HEIGHT}><title>{time}: {offered} offered, {passed} allowed, \
                  {rejected} rejected</title></rect>"
             );
         }

@@ -76,7 +76,7 @@ fn overview(study: &Study<'_>, rows: &[Row<'_>]) -> String {
         return String::new();
     };
     let lead = format!(
-        "Requests from all clients, offered against admitted. Each bar is {}.",
+        "Requests from all clients, offered against allowed. Each bar is {}.",
         span(axis.step)
     );
     section("All traffic", &lead, &charts::strips(&strips, axis, None))

@@ -147,7 +147,7 @@ impl Summary {
         };
         let mut table = Table::new([
             name,
-            "admitted",
+            "allowed",
             "rejected",
             "clients\naffected",
             "most by\none client",

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-/// Time for held requests to be told that they will not get their turn.
+/// Time for waiting requests to be told that they will not get their turn.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -32,7 +32,7 @@ impl Shutdown {
         *self.0.borrow() > Stage::Serving
     }
 
-    /// Runs a decision that may hold its request. `None` just before the process ends, which is the
+    /// Runs a decision that may delay its request. `None` just before the process ends, which is the
     /// last chance to answer.
     pub async fn before_the_end<T>(&self, decision: impl Future<Output = T>) -> Option<T> {
         tokio::select! {

@@ -169,7 +169,7 @@ impl Api {
         }
     }
 
-    /// Runs a decision that may hold its request, but not beyond the end of the drain.
+    /// Runs a decision that may delay its request, but not beyond the end of the drain.
     async fn hold<T>(&self, decision: impl Future<Output = T>) -> Result<T, Problem> {
         let decided = self.shutdown.before_the_end(decision).await;
         decided.ok_or_else(|| Problem::unavailable("shutting down before this request's turn"))

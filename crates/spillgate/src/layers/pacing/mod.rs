@@ -198,7 +198,7 @@ where
     }
 }
 
-/// A paced request was not sent: its turn is too far off, or it costs more than the limit holds.
+/// A paced request was not sent: its turn is too far off, or it costs more than the limit ever allows.
 #[derive(Clone, Copy, Debug)]
 pub struct NoTurn(Decision);
 

@@ -31,7 +31,7 @@ pin_project! {
             followed: Box<Followed<B>>,
         },
         Rejection {
-            // Boxed, so that an admitted request's response is no larger for the wrapping.
+            // Boxed, so that an allowed request's response is no larger for the wrapping.
             unsent: Option<Box<Bytes>>,
         },
     }

@@ -110,12 +110,11 @@ pub(super) fn read(table: &Node, top_level: &[&str]) -> Parsed<Rule> {
 
 /// Refuses what a rule with a `domain` could not do.
 fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
-    const HOLDS_NOTHING: &str =
-        "Envoy holds no request, so a rule with a `domain` cannot delay one";
+    const NO_DELAY: &str = "Envoy delays no request, so neither can a rule with a `domain`";
     const NO_HEADERS: &str = "a rule with a `domain` sees no headers";
     if rule.tiers.iter().flatten().any(Limit::is_leaky) {
         return Err(table.get("algorithm").unwrap_or(table).fault_here(format!(
-            "{HOLDS_NOTHING}: use token-bucket, which admits the same requests as leaky-bucket"
+            "{NO_DELAY}: use token-bucket, which allows the same requests as leaky-bucket"
         )));
     }
     if let Some(option) = rule.needs_answer() {
@@ -129,7 +128,7 @@ fn suits_envoy(table: &Node, rule: &Rule) -> Parsed<()> {
         ));
     }
     for (field, is_unsuited, cause) in [
-        ("max_delay", !rule.max_delay().is_zero(), HOLDS_NOTHING),
+        ("max_delay", !rule.max_delay().is_zero(), NO_DELAY),
         ("cost", rule.cost.header.is_some(), NO_HEADERS),
         ("plan", true, NO_HEADERS),
         (
@@ -219,7 +218,7 @@ fn cost(node: &Node, limits: &[Limit]) -> Parsed<Cost> {
         |it: &&Limit| !it.is_concurrency() && (1..cost.fixed).contains(&it.capacity());
     match limits.iter().find(is_too_small) {
         Some(limit) => Err(node.fault(format!(
-            "no request could ever pass: {} is more than the {} that the limit holds",
+            "no request could ever pass: {} is more than the {} that the limit allows at once",
             cost.fixed,
             limit.capacity()
         ))),

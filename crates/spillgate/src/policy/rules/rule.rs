@@ -201,7 +201,7 @@ impl Rule {
         &self.tiers[0]
     }
 
-    /// The longest that this rule holds a request.
+    /// The longest that this rule delays a request.
     pub fn max_delay(&self) -> Duration {
         let delays = self.limits().iter().map(|limit| self.max_delay_of(limit));
         delays.max().unwrap_or_default()

@@ -307,8 +307,8 @@ struct Parent<'a> {
 fn algorithm(node: &Node) -> Parsed<Algorithm> {
     match node.text()?.parse().map_err(|cause| node.remark(cause))? {
         Algorithm::LeakyBucket => Err(node.remark(
-            "Envoy holds no request, so a leaky bucket could not space them out: \
-             use token-bucket, which admits the same requests",
+            "Envoy delays no request, so a leaky bucket could not space them out: \
+             use token-bucket, which allows the same requests",
         )),
         algorithm => Ok(algorithm),
     }
