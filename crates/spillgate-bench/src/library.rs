@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use governor::{Quota, RateLimiter};
 use spillgate::{Algorithm, Key, Limit, Limiter, MemoryStore, Rate};
 
-use self::Traffic::{Admitted, Expiring, Rejected};
+use self::Traffic::{Admitted, Rejected};
 
 const CHECKS_PER_ROUND: usize = 1_000_000;
 const ROUNDS: usize = 5;
@@ -25,8 +25,6 @@ pub const DAY: Duration = Duration::from_secs(86_400);
 enum Traffic {
     /// Every hit stays live, so a sliding log only grows.
     Admitted,
-    /// Hits expire as fast as they arrive, about ten to a key, each in a slot of its own.
-    Expiring,
     Rejected,
 }
 
@@ -57,9 +55,6 @@ pub fn speed(filters: &[String]) -> Result<()> {
         row(filters, "string", case(keys, Admitted, 2), string_key)?;
         row(filters, "integer", case(keys, Admitted, 1), scatter)?;
         row(filters, "address", case(keys, Admitted, 1), address_key)?;
-    }
-    for keys in [1_000, 100_000] {
-        row(filters, "string", case(keys, Expiring, 1), string_key)?;
     }
     row(filters, "address-text", case(100_000, Admitted, 1), |n| {
         address_key(n).to_string()
@@ -106,6 +101,17 @@ fn one_by_one<'a, K>(check: impl Fn(&K) -> bool + Sync + 'a) -> Contender<'a, K>
     Box::new(move |keys| keys.iter().filter(|key| check(black_box(key))).count())
 }
 
+pub fn in_batches(limiter: &Limiter, keys: &[impl Key]) -> usize {
+    let mut requests = Vec::with_capacity(BATCH);
+    let allowed = keys.chunks(BATCH).map(|keys| {
+        requests.clear();
+        requests.extend(keys.iter().map(|key| limiter.request(key)));
+        let decisions = Limiter::check_batch(&requests);
+        decisions.iter().filter(|it| it.is_allowed()).count()
+    });
+    allowed.sum()
+}
+
 fn row<K>(filters: &[String], kind: &str, case: Case, key: impl Fn(usize) -> K) -> Result<()>
 where
     K: Key + Hash + Eq + Clone + Send + Sync,
@@ -129,7 +135,6 @@ where
         (Admitted, 1) => (10_000_000, DAY / 24),
         (Admitted, 1_000) => (10_000, DAY),
         (Admitted, _) => (100, DAY),
-        (Expiring, keys) => (1000, Duration::from_micros(keys as u64)),
         (Rejected, _) => (1, YEAR),
     };
     let governor = RateLimiter::keyed(quota(count, period));
@@ -150,18 +155,7 @@ where
             .iter()
             .map(|limiter| one_by_one(|key| limiter.check(key).is_allowed())),
     );
-    contenders.push(Box::new(|keys| {
-        let mut requests = Vec::with_capacity(BATCH);
-        let admitted = keys.chunks(BATCH).map(|keys| {
-            requests.clear();
-            requests.extend(keys.iter().map(|key| batched.request(key)));
-            Limiter::check_batch(&requests)
-                .iter()
-                .filter(|decision| decision.is_allowed())
-                .count()
-        });
-        admitted.sum()
-    }));
+    contenders.push(Box::new(|keys| in_batches(&batched, keys)));
 
     let every_key: Vec<K> = (0..case.keys).map(&key).collect();
     for contender in &contenders {

@@ -18,6 +18,7 @@ mod redis_outages;
 mod replay;
 mod rules;
 mod soak;
+mod spread;
 mod state;
 mod sweep;
 
@@ -26,6 +27,7 @@ use anyhow::{Result, bail};
 type Suite = fn(&[String]) -> Result<()>;
 
 const SUITES: &[(&str, Suite)] = &[
+    ("spread", spread::run),
     ("library", library::speed),
     ("footprint", footprint::run),
     ("state", state::run),

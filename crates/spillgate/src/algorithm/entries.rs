@@ -12,16 +12,25 @@ pub(crate) struct Entry {
 
 /// A list of entries. An empty one shows a default entry at every index.
 pub(crate) trait Entries: Default {
-    fn one(entry: Entry) -> Self;
     fn len(&self) -> usize;
     fn newest(&self) -> Entry;
     /// An index past the end gives the newest.
     fn get(&self, index: usize) -> Entry;
-    fn set_newest(&mut self, entry: Entry);
-    fn push(&mut self, entry: Entry);
+    /// Adds an entry after the newest, or in its place.
+    fn put_newest(&mut self, entry: Entry, replaces: bool);
     fn drop_oldest(&mut self, count: usize);
     /// Changes the list in any other way.
     fn edit(&mut self, change: impl FnOnce(&mut VecDeque<Entry>));
+
+    /// How many entries have expired, and the running total after them. `dropped` is that before
+    /// them.
+    #[inline(always)]
+    fn expired(&self, at: u64, dropped: u64) -> (usize, u64) {
+        match self.find(|entry| entry.expiry > at) {
+            0 => (0, dropped),
+            count => (count, self.get(count - 1).total),
+        }
+    }
 
     /// The index of the first entry for which `reached` holds, or the length. It must hold for
     /// every entry after that one.
@@ -60,11 +69,6 @@ pub(crate) struct One {
 
 impl Entries for One {
     #[inline(always)]
-    fn one(entry: Entry) -> Self {
-        Self { entry, len: 1 }
-    }
-
-    #[inline(always)]
     fn len(&self) -> usize {
         self.len
     }
@@ -80,18 +84,18 @@ impl Entries for One {
     }
 
     #[inline(always)]
-    fn set_newest(&mut self, entry: Entry) {
+    fn put_newest(&mut self, entry: Entry, replaces: bool) {
         self.entry = entry;
+        if !replaces {
+            self.len += 1;
+        }
     }
 
     #[inline(always)]
-    fn push(&mut self, entry: Entry) {
-        (self.entry, self.len) = (entry, self.len + 1);
-    }
-
-    #[inline(always)]
-    fn drop_oldest(&mut self, _: usize) {
-        *self = Self::default();
+    fn drop_oldest(&mut self, count: usize) {
+        if count > 0 {
+            *self = Self::default();
+        }
     }
 
     #[inline(always)]
@@ -117,15 +121,6 @@ pub(crate) struct Many {
 
 impl Entries for Many {
     #[inline(always)]
-    fn one(entry: Entry) -> Self {
-        Self {
-            newest: entry,
-            oldest: entry,
-            between: VecDeque::new(),
-        }
-    }
-
-    #[inline(always)]
     fn len(&self) -> usize {
         usize::from(self.newest.expiry > 0) + usize::from(self.has_two_ends()) + self.between.len()
     }
@@ -144,18 +139,12 @@ impl Entries for Many {
     }
 
     #[inline(always)]
-    fn set_newest(&mut self, entry: Entry) {
-        if !self.has_two_ends() {
-            self.oldest = entry;
-        }
-        self.newest = entry;
-    }
-
-    #[inline(always)]
-    fn push(&mut self, entry: Entry) {
+    fn put_newest(&mut self, entry: Entry, replaces: bool) {
         if self.has_two_ends() {
-            self.between.push_back(self.newest);
-        } else if self.newest.expiry == 0 {
+            if !replaces {
+                self.between.push_back(self.newest);
+            }
+        } else if replaces || self.newest.expiry == 0 {
             self.oldest = entry;
         }
         self.newest = entry;
@@ -163,6 +152,9 @@ impl Entries for Many {
 
     #[inline(always)]
     fn drop_oldest(&mut self, count: usize) {
+        if count == 0 {
+            return;
+        }
         if count >= self.len() {
             self.between.clear();
             self.newest = Entry::default();

@@ -80,15 +80,31 @@ impl<E: Entries> Ledger<E> {
     /// A ledger with one entry, of hits whose latest went ahead at `time`.
     #[inline(always)]
     pub fn single(limit: &Limit, time: u64, count: u64) -> Self {
-        let expiry = expiry(limit, time);
+        let mut ledger = Self::empty_at(time);
+        ledger.append(expiry(limit, time), count);
+        ledger
+    }
+
+    /// A ledger last charged at `time`, whose running total before its entries is `dropped`.
+    #[inline(always)]
+    pub fn from_parts(time: u64, dropped: u64, entries: E) -> Self {
         Self {
             time,
-            dropped: 0,
-            entries: E::one(Entry {
-                expiry,
-                total: count,
-            }),
+            dropped,
+            entries,
         }
+    }
+
+    #[inline(always)]
+    pub fn into_parts(self) -> (u64, u64, E) {
+        (self.time, self.dropped, self.entries)
+    }
+
+    /// The same ledger, in a list that can take any change.
+    pub fn unpacked(&self) -> Ledger {
+        let mut ledger = Ledger::empty_at(self.time);
+        (self.counts()).for_each(|(expiry, count)| ledger.append(expiry, count));
+        ledger
     }
 
     /// The inverse of [`Ledger::single`], if this ledger has that form.
@@ -100,18 +116,16 @@ impl<E: Entries> Ledger<E> {
     }
 
     /// A ledger last charged at `time`, for [`Ledger::append`] to fill.
+    #[inline(always)]
     pub fn empty_at(time: u64) -> Self {
-        Self {
-            time,
-            ..Self::default()
-        }
+        Self::from_parts(time, 0, E::default())
     }
 
     /// Adds an entry that expires after all the others.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, expiry: u64, count: u64) {
         let total = self.entries.newest().total.wrapping_add(count);
-        self.entries.push(Entry { expiry, total });
+        self.entries.put_newest(Entry { expiry, total }, false);
     }
 
     /// The expiry and count of each entry that counts at the ledger's own time, oldest first.
@@ -152,11 +166,9 @@ impl<E: Entries> Ledger<E> {
 
     #[inline(always)]
     fn drop_expired(&mut self, at: u64) {
-        let expired = self.first_live(at);
-        if expired > 0 {
-            self.dropped = self.total_before(expired);
-            self.entries.drop_oldest(expired);
-        }
+        let expired;
+        (expired, self.dropped) = self.entries.expired(at, self.dropped);
+        self.entries.drop_oldest(expired);
         if self.entries.len() == 0 {
             self.dropped = 0;
         }
@@ -170,10 +182,9 @@ impl<E: Entries> Ledger<E> {
         let total = newest.total.wrapping_add(cost);
         if expiry < newest.expiry {
             self.insert(limit, expiry, cost);
-        } else if newest.expiry > 0 && share_entry(limit, newest.expiry, expiry) {
-            self.entries.set_newest(Entry { expiry, total });
         } else {
-            self.entries.push(Entry { expiry, total });
+            let shares = newest.expiry > 0 && share_entry(limit, newest.expiry, expiry);
+            self.entries.put_newest(Entry { expiry, total }, shares);
         }
     }
 
@@ -205,7 +216,7 @@ impl<E: Entries> Ledger<E> {
         // At either end, no other total changes.
         if is_newest && taken < count {
             let total = total.wrapping_sub(taken);
-            self.entries.set_newest(Entry { expiry, total });
+            self.entries.put_newest(Entry { expiry, total }, true);
         } else if index == 0 {
             self.dropped = if is_newest {
                 0

@@ -11,7 +11,7 @@ mod meter;
 #[cfg(feature = "_shared")]
 mod recall;
 
-pub(crate) use entries::{Entries, One};
+pub(crate) use entries::{Entries, Entry, One};
 pub(crate) use ledger::Ledger;
 pub(crate) use marks::{Mark, Marks};
 pub(crate) use meter::{Held, Meter};

@@ -56,6 +56,11 @@ impl Algorithm {
     pub(crate) const fn is_bucket(self) -> bool {
         matches!(self, Self::TokenBucket | Self::LeakyBucket)
     }
+
+    #[inline]
+    pub(crate) const fn is_sliding(self) -> bool {
+        matches!(self, Self::SlidingLog | Self::SlidingCounter)
+    }
 }
 
 impl fmt::Display for Algorithm {

@@ -12,7 +12,7 @@ use memmap2::MmapMut;
 
 const MAP_FROM: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Zeroed tags and default slots.
 pub(super) struct Block<T> {
@@ -42,10 +42,6 @@ impl<T> Block<T> {
         slots
             .and_then(|slots| Layout::array::<u8>(tags)?.extend(slots))
             .expect("a table is smaller than the address space")
-    }
-
-    pub fn bytes_for(tags: usize, slots: usize) -> usize {
-        Self::layout(tags, slots).0.size()
     }
 
     pub fn new(tags: usize, slots: usize) -> Self

@@ -7,11 +7,13 @@ mod marked;
 mod payers;
 mod rank;
 mod record;
+mod ring;
 mod room;
 mod shard;
 mod state;
 mod sweeper;
 mod table;
+mod tables;
 mod wall;
 
 use std::fmt;
@@ -24,9 +26,10 @@ use self::digest::Digester;
 pub(crate) use self::record::Terms;
 use self::room::Room;
 pub(crate) use self::shard::Item;
-use self::shard::{LockedShard, Place, Shard, ShardGuard};
+use self::shard::{LockedShard, Shard, ShardGuard};
 pub use self::state::{Found, Restored, StateFile};
 use self::sweeper::Sweeper;
+use self::tables::{Form, Place};
 use crate::algorithm::{Ask, Ledger, Op, Patience, all_or_nothing};
 use crate::clock::Clock;
 use crate::decision::DecisionList;
@@ -157,7 +160,12 @@ impl MemoryStore {
     /// What the store holds now.
     pub fn stats(&self) -> MemoryStats {
         MemoryStats {
-            keys: self.0.shards.iter().map(|shard| shard.lock().len()).sum(),
+            keys: self
+                .0
+                .shards
+                .iter()
+                .map(|shard| shard.lock().tables.len())
+                .sum(),
             bytes: self.0.room.used(),
             evictions: self.0.room.evictions(),
         }
@@ -199,7 +207,7 @@ impl MemoryStore {
     /// Starts to fetch the memory that a decision on this key will need.
     #[inline(always)]
     pub(crate) fn prefetch(&self, digest: u64) {
-        self.shard(digest).lock().prefetch(digest);
+        self.shard(digest).lock().tables.prefetch(digest);
     }
 
     /// [`apply`](Self::apply), arranged for speed: the common case is compiled into the caller,
@@ -216,35 +224,41 @@ impl MemoryStore {
     ) -> Decision {
         let mut shard = self.shard(digest).lock();
         // The clock is read while the key's memory is on its way.
-        shard.prefetch(digest);
+        shard.tables.prefetch(digest);
         let now = now(&self.0.clock);
         if terms.limit.follows_wall() {
             self.0.follow_wall(&mut shard, now);
         }
         let room = &self.0.room;
-        let place = match shard.brief.find(digest) {
-            Some(index) if patience.estimates > 0 => Place::Brief(index),
-            Some(index) => match shard.apply_to_brief(&op, index, terms, (cost, patience), now) {
-                Some(decision) => return decision,
-                None => Place::Brief(index),
-            },
-            None if terms.limit.algorithm.is_bucket() => Place::NotBrief,
-            None => {
+        let mut place = shard.tables.find(digest);
+        match place {
+            Some((Form::Brief, index)) if patience.estimates == 0 => {
+                if let Some(it) = shard.apply_to_brief(&op, index, terms, (cost, patience), now) {
+                    return it;
+                }
+            }
+            Some((Form::Full, index)) if !terms.limit.algorithm.is_bucket() => {
                 let ask = Ask {
                     limit: terms.limit,
                     cost,
                     patience,
                 };
                 let checked =
-                    shard.apply_to_full::<Ledger>(op(), digest, (&ask, terms.index), now, room);
+                    shard.apply_to_full::<Ledger>(op(), index, (&ask, terms.index), now, room);
                 if let Some(decision) = checked {
                     drop(shard);
                     room.relieve(&self.0.shards, now);
                     return decision;
                 }
-                Place::Nowhere
+                place = None;
             }
-        };
+            Some(ring) => {
+                if let Some(it) = shard.apply_to_ring(op(), ring, terms, (cost, patience), now) {
+                    return it;
+                }
+            }
+            None => {}
+        }
         let item = Item {
             digest,
             terms: *terms,
@@ -275,7 +289,7 @@ impl MemoryStore {
         let mut shard = self.shard(item.digest).lock();
         let now = self.0.clock.now();
         self.0.follow_wall(&mut shard, now);
-        let place = shard.place_of(item.digest);
+        let place = shard.tables.find(item.digest);
         self.apply_locked(shard, place, op, item, now)
     }
 
@@ -316,7 +330,7 @@ impl MemoryStore {
     /// One operation on one key, as of a moment that may have passed.
     pub(crate) fn apply_at(&self, op: Op, item: &Item, now: u64) {
         let shard = self.shard(item.digest).lock();
-        let place = shard.place_of(item.digest);
+        let place = shard.tables.find(item.digest);
         let _ = self.apply_locked(shard, place, op, item, now);
     }
 
@@ -364,7 +378,7 @@ pub(crate) fn decide_all(
     let decisions = all_or_nothing(op, min_delay, |op| {
         let each = requests.iter().map(|request @ (store, item)| {
             let guard = sorted.partition_point(|other| address(other) < address(request));
-            let place = guards[guard].place_of(item.digest);
+            let place = guards[guard].tables.find(item.digest);
             guards[guard].apply(place, op, item, now(store), &store.0.room)
         });
         each.collect()

@@ -7,6 +7,7 @@ use super::payers::Payers;
 use super::record::{Counted, Record};
 use super::shard::Shard;
 use super::table::Table;
+use super::tables::{Form, in_table};
 use super::wall::Times;
 use crate::Limit;
 use crate::limit::Role;
@@ -183,8 +184,12 @@ impl<'a> Judge<'a> {
 
     /// About `count` keys from each table, and at least one if it has any.
     pub fn sample(&self, shard: &Shard, count: usize) -> Vec<Sample> {
-        let brief = self.sample_table(&shard.brief, count);
-        brief.chain(self.sample_table(&shard.full, count)).collect()
+        let mut samples = Vec::new();
+        for form in Form::ALL {
+            in_table!(&shard.tables, form, |table| samples
+                .extend(self.sample_table(table, count)));
+        }
+        samples
     }
 
     fn sample_table<T: Record>(

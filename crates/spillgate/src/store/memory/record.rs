@@ -1,4 +1,4 @@
-//! How one key's state is laid out: in 24 bytes if it fits, else in full.
+//! How one key's state is laid out: in 24 bytes if it fits, else in a [ring](super::ring) or in full.
 
 use super::catalogue::uncatalogued;
 use super::table::Slot;
@@ -31,14 +31,51 @@ impl Terms {
     pub fn digest(&self, key_digest: u64) -> u64 {
         key_digest ^ self.identity
     }
+
+    /// Whether a record can name the limit by its index alone.
+    #[inline(always)]
+    pub(super) fn is_catalogued(&self) -> bool {
+        usize::from(self.index) < MAX_CATALOGUED
+    }
+
+    #[inline(always)]
+    pub(super) fn can_have_ring(&self) -> bool {
+        self.limit.algorithm.is_sliding() && self.is_catalogued()
+    }
+}
+
+/// When a key was last charged and, above that, the catalogue index of its limit.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stamp(u64);
+
+impl Stamp {
+    /// The terms must be catalogued.
+    #[inline(always)]
+    pub fn new(time: u64, terms: &Terms) -> Self {
+        Self(time | u64::from(terms.index) << TIME_BITS)
+    }
+
+    #[inline(always)]
+    pub fn time(self) -> u64 {
+        self.0 & ((1 << TIME_BITS) - 1)
+    }
+
+    #[inline(always)]
+    pub fn limit_index(self) -> usize {
+        (self.0 >> TIME_BITS) as usize
+    }
+
+    #[inline(always)]
+    pub fn set_time(&mut self, time: u64) {
+        self.0 = self.0 >> TIME_BITS << TIME_BITS | time;
+    }
 }
 
 /// A meter with nothing held, or a ledger with one entry.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Brief {
     digest: u64,
-    /// The time, and above it the catalogue index of the limit.
-    time_and_limit: u64,
+    pub stamp: Stamp,
     /// The level or count, and above it the last [activity](Record::activity).
     amount_and_activity: u64,
 }
@@ -47,35 +84,25 @@ impl Brief {
     #[inline(always)]
     pub fn pack<M: Packed>(state: &M, digest: u64, terms: &Terms, epoch: u8) -> Option<Self> {
         let (time, amount) = state.to_brief(&terms.limit)?;
-        let fits = amount >> AMOUNT_BITS == 0 && usize::from(terms.index) < MAX_CATALOGUED;
-        fits.then_some(Self {
+        (amount >> AMOUNT_BITS == 0 && terms.is_catalogued()).then_some(Self {
             digest,
-            time_and_limit: time | u64::from(terms.index) << TIME_BITS,
+            stamp: Stamp::new(time, terms),
             amount_and_activity: amount | u64::from(epoch) << AMOUNT_BITS,
         })
     }
 
     #[inline(always)]
     pub fn unpack<M: Packed>(&self, limit: &Limit) -> M {
-        let time = self.time_and_limit & ((1 << TIME_BITS) - 1);
-        M::from_brief(
-            limit,
-            time,
-            self.amount_and_activity & ((1 << AMOUNT_BITS) - 1),
-        )
-    }
-
-    pub fn set_time(&mut self, time: u64) {
-        self.time_and_limit = self.time_and_limit >> TIME_BITS << TIME_BITS | time;
+        let amount = self.amount_and_activity & ((1 << AMOUNT_BITS) - 1);
+        M::from_brief(limit, self.stamp.time(), amount)
     }
 
     /// Notes activity that changed no usage.
     #[inline(always)]
     pub fn touch(&mut self, terms: &Terms, activity: u8) {
         self.set_activity(activity);
-        if usize::from(terms.index) < MAX_CATALOGUED {
-            self.time_and_limit &= (1 << TIME_BITS) - 1;
-            self.time_and_limit |= u64::from(terms.index) << TIME_BITS;
+        if terms.is_catalogued() {
+            self.stamp = Stamp::new(self.stamp.time(), terms);
         }
     }
 }
@@ -272,7 +299,7 @@ impl Counted {
     }
 }
 
-/// What housekeeping needs to know of either kind of record.
+/// What housekeeping needs to know of any form of record.
 pub(super) trait Record: Slot {
     fn usage(&self, catalogue: &[Limit], now: Times) -> Counted;
     /// Where its limit is in the catalogue. That of a full record may be past the end.
@@ -312,7 +339,7 @@ impl Record for Brief {
 
     #[inline(always)]
     fn limit_index(&self) -> usize {
-        (self.time_and_limit >> TIME_BITS) as usize
+        self.stamp.limit_index()
     }
 
     #[inline(always)]

@@ -7,7 +7,8 @@ use super::payers::Payers;
 use super::rank::{Cut, Judge, Sample, cap_age};
 use super::record::{Full, Record, State};
 use super::shard::{LockedShard, Shard};
-use super::table::Table;
+use super::table::{Table, bytes_for, capacity_for};
+use super::tables::{Form, in_table};
 use crate::algorithm::Ledger;
 
 /// A shard's epoch advances this often while as many new keys arrive as it holds.
@@ -58,6 +59,11 @@ impl Room {
         ledger.heap_bytes() > self.budget / 4
     }
 
+    /// In a tiny store, even the least table of rings would crowd out other keys.
+    pub fn largest_ring(&self) -> usize {
+        self.share / 64
+    }
+
     /// Notes that something of `before` bytes now takes `after`.
     pub fn account(&self, before: usize, after: usize) {
         if before != after {
@@ -81,68 +87,51 @@ impl Room {
 
     /// Makes room for one more record in one of the shard's tables.
     #[inline(always)]
-    pub fn make<T: Record>(
-        &self,
-        shard: &mut Shard,
-        table: fn(&mut Shard) -> &mut Table<T>,
-        now: u64,
-    ) {
-        if !table(shard).has_room_for(1) {
-            self.grow_or_evict(shard, table, now);
+    pub fn make(&self, shard: &mut Shard, form: Form, now: u64) {
+        if !has_room(shard, form, 1) {
+            self.grow_or_evict(shard, form, now);
         }
     }
 
     #[cold]
-    fn grow_or_evict<T: Record>(
-        &self,
-        shard: &mut Shard,
-        table: fn(&mut Shard) -> &mut Table<T>,
-        now: u64,
-    ) {
-        while !self.try_to_grow(shard, table, now) {
-            let before = (table(shard).len(), shard.len());
+    fn grow_or_evict(&self, shard: &mut Shard, form: Form, now: u64) {
+        while !self.try_to_grow(shard, form, now) {
+            let before = (keys(shard, form), shard.tables.len());
             let samples = self.sample(shard, sample_size(shard), now);
             self.drop_keys(shard, now, Cut::new(&samples, &Payers::among(&samples)));
-            // If the victims were mostly in the other table, hand its memory on to this one.
-            if (before.0 - table(shard).len()) * 4 < before.1 - shard.len() {
+            // If the victims were mostly in other tables, hand their memory on to this one.
+            if (before.0 - keys(shard, form)) * 4 < before.1 - shard.tables.len() {
                 self.tighten(shard);
             }
-            if table(shard).has_room_for(1) {
+            if has_room(shard, form, 1) {
                 return;
             }
         }
     }
 
-    fn try_to_grow<T: Record>(
-        &self,
-        shard: &mut Shard,
-        table: fn(&mut Shard) -> &mut Table<T>,
-        now: u64,
-    ) -> bool {
-        let (needed, bytes) = (table(shard).len() + 1, table(shard).bytes());
+    fn try_to_grow(&self, shard: &mut Shard, form: Form, now: u64) -> bool {
+        let needed = keys(shard, form) + 1;
+        let bytes = bytes_for(slots(shard, form), form.bytes());
         // A table well short of its share grows even so, and `relieve` finds the bytes elsewhere.
         let fits = |capacity: &usize| {
             bytes < self.share / 2
-                || self.used() + Table::<T>::bytes_for(*capacity) - bytes <= self.budget
+                || self.used() + bytes_for(*capacity, form.bytes()) - bytes <= self.budget
         };
-        let sizes = [
-            roomy_capacity::<T>(needed),
-            Table::<T>::capacity_for(needed, TIGHT),
-        ];
+        let sizes = [roomy_capacity(needed), capacity_for(needed, TIGHT)];
         let Some(capacity) = sizes.into_iter().find(fits) else {
             return false;
         };
 
-        let epoch = shard.epoch;
         let has_idle_keys = self.judge(shard, now, |judge, shard| {
-            let mut sample = table(shard).sample(needed.div_ceil(64));
-            sample.any(|record| judge.is_forgettable(record))
+            in_table!(&shard.tables, form, |table| {
+                (table.sample(needed.div_ceil(64))).any(|record| judge.is_forgettable(record))
+            })
         });
         if has_idle_keys {
             self.drop_keys(shard, now, None);
         }
-        if !table(shard).has_room_for(needed / 8 + 1) {
-            self.resize(table(shard), capacity, epoch);
+        if !has_room(shard, form, needed / 8 + 1) {
+            self.resize(shard, form, capacity);
         }
         true
     }
@@ -183,10 +172,14 @@ impl Room {
 
     /// Forgets idle keys, and gives back the memory that they took.
     pub fn sweep(&self, shard: &mut Shard, now: u64) {
-        if shard.brief.capacity() + shard.full.capacity() > 0 {
+        if shard.tables.most_slots() > 0 {
             self.drop_keys(shard, now, None);
-            self.shrink_if_sparse(&mut shard.brief, shard.epoch);
-            self.shrink_if_sparse(&mut shard.full, shard.epoch);
+            for form in Form::ALL {
+                let roomy = roomy_capacity(keys(shard, form));
+                if roomy * 2 < slots(shard, form) {
+                    self.resize(shard, form, roomy);
+                }
+            }
         }
     }
 
@@ -207,8 +200,10 @@ impl Room {
     /// Drops expired keys, and those that the cut takes.
     fn drop_keys(&self, shard: &mut Shard, now: u64, cut: Option<Cut<'_>>) {
         self.judge(shard, now, |judge, shard| {
-            self.drop_from(&mut shard.brief, &judge, cut);
-            self.drop_from(&mut shard.full, &judge, cut);
+            for form in Form::ALL {
+                in_table!(&mut shard.tables, form, |table| self
+                    .drop_from(table, &judge, cut));
+            }
         });
     }
 
@@ -228,36 +223,42 @@ impl Room {
         self.evictions.fetch_add(evicted, Relaxed);
     }
 
-    fn shrink_if_sparse<T: Record>(&self, table: &mut Table<T>, epoch: u8) {
-        let roomy = roomy_capacity::<T>(table.len());
-        if roomy * 2 < table.capacity() {
-            self.resize(table, roomy, epoch);
-        }
-    }
-
     fn tighten(&self, shard: &mut Shard) {
-        fn tighten<T: Record>(room: &Room, table: &mut Table<T>, epoch: u8) {
-            let tight = Table::<T>::capacity_for(table.len(), TIGHT);
-            if tight < table.capacity() {
-                room.resize(table, tight, epoch);
+        for form in Form::ALL {
+            let tight = capacity_for(keys(shard, form), TIGHT);
+            if tight < slots(shard, form) {
+                self.resize(shard, form, tight);
             }
         }
-        tighten(self, &mut shard.brief, shard.epoch);
-        tighten(self, &mut shard.full, shard.epoch);
     }
 
-    pub fn resize<T: Record>(&self, table: &mut Table<T>, capacity: usize, epoch: u8) {
-        let before = table.bytes();
-        table.resize(capacity, |record| cap_age(record, epoch));
-        self.account(before, table.bytes());
+    pub fn resize(&self, shard: &mut Shard, form: Form, capacity: usize) {
+        in_table!(&mut shard.tables, form, |table| {
+            let before = table.bytes();
+            table.resize(capacity, |record| cap_age(record, shard.epoch));
+            self.account(before, table.bytes());
+        });
     }
+}
+
+fn keys(shard: &Shard, form: Form) -> usize {
+    in_table!(&shard.tables, form, |table| table.len())
+}
+
+fn slots(shard: &Shard, form: Form) -> usize {
+    in_table!(&shard.tables, form, |table| table.capacity())
+}
+
+#[inline(always)]
+fn has_room(shard: &Shard, form: Form, more: usize) -> bool {
+    in_table!(&shard.tables, form, |table| table.has_room_for(more))
 }
 
 /// The keys of each table by which a shard's victims are chosen.
 fn sample_size(shard: &Shard) -> usize {
-    (shard.len() / 4).clamp(512, 2048)
+    (shard.tables.len() / 4).clamp(512, 2048)
 }
 
-fn roomy_capacity<T: Record>(len: usize) -> usize {
-    Table::<T>::capacity_for(len, if len < SMALL_TABLE { 45 } else { 60 })
+fn roomy_capacity(len: usize) -> usize {
+    capacity_for(len, if len < SMALL_TABLE { 45 } else { 60 })
 }

@@ -6,9 +6,11 @@ use std::{hint, thread};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::rank::REJECTED;
-use super::record::{Brief, Full, Packed, Record, Recorded, Terms};
+use super::record::{Brief, Full, Packed, Record, Recorded, Stamp, State, Terms};
+use super::ring::{Ring, ring_for};
 use super::room::{EPOCHS_PER_TURNOVER, Room};
-use super::table::{Slot, Table};
+use super::table::Slot;
+use super::tables::{Form, Place, Tables, in_table};
 use super::wall::Wall;
 use crate::algorithm::{Ask, Effect, Ledger, Meter, One, Op, Patience, step};
 use crate::{Algorithm, Decision, Limit, Refill};
@@ -34,7 +36,6 @@ impl Item {
     }
 }
 
-/// A key is in one of the two tables, or in neither.
 #[derive(Default)]
 // In this order, all that a check writes is in the cache line of the lock.
 #[repr(C)]
@@ -43,21 +44,12 @@ pub(super) struct Shard {
     pub changes: u32,
     /// Recency is counted in new keys, not in time, so that it keeps pace with any flood.
     pub epoch: u8,
-    /// Until it has, no key need be searched for them.
+    /// It decides the version of a state file.
     pub has_had_marks: bool,
-    pub brief: Table<Brief>,
-    pub full: Table<Full>,
+    pub tables: Tables,
     arrivals_this_epoch: u32,
     /// `None` until the wall clock is first set.
     pub wall: Option<Box<Wall>>,
-}
-
-/// What a search has shown of where a key is. It holds until the shard is next changed.
-#[derive(Clone, Copy)]
-pub(super) enum Place {
-    Brief(usize),
-    NotBrief,
-    Nowhere,
 }
 
 /// A decision holds the lock for nanoseconds, and a spin lock's release is a plain store where a
@@ -96,25 +88,6 @@ impl LockedShard {
 }
 
 impl Shard {
-    pub fn len(&self) -> usize {
-        self.brief.len() + self.full.len()
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, digest: u64) {
-        self.brief.prefetch(digest);
-        if self.full.len() > 0 {
-            self.full.prefetch(digest);
-        }
-    }
-
-    #[inline(always)]
-    pub fn place_of(&self, digest: u64) -> Place {
-        self.brief
-            .find(digest)
-            .map_or(Place::NotBrief, Place::Brief)
-    }
-
     /// Applies `op`, which is no peek, to the brief record at `index`, if that stays as a brief one,
     /// as most do. Otherwise it changes nothing, and returns `None`.
     #[inline(always)]
@@ -141,7 +114,7 @@ impl Shard {
                 let (now, epoch) = (self.time_for(&limit, now), self.epoch);
                 step_record::<$machine>(
                     op(),
-                    self.brief.at(index),
+                    self.tables.brief.at(index),
                     &mut self.changes,
                     &Terms { limit, ..*terms },
                     wanted,
@@ -165,17 +138,44 @@ impl Shard {
         }
     }
 
+    /// Applies `op` to the ring at `place`, if that can hold the result. Otherwise it changes
+    /// nothing, and returns `None`.
+    #[inline(always)]
+    pub fn apply_to_ring(
+        &mut self,
+        op: Op,
+        place: (Form, usize),
+        terms: &Terms,
+        (cost, patience): (u64, Patience),
+        now: u64,
+    ) -> Option<Decision> {
+        let ring = self.tables.ring(place).filter(|_| terms.can_have_ring())?;
+        let ask = Ask {
+            limit: terms.limit,
+            cost,
+            patience,
+        };
+        let (decision, effect) = ring.step(op, &ask, now)?;
+        ring.activity = activity(self.epoch, &decision);
+        if !matches!(op, Op::Peek) {
+            ring.stamp = Stamp::new(ring.stamp.time(), terms);
+        }
+        count_change(&mut self.changes, effect);
+        Some(decision)
+    }
+
     /// Any operation, on a key in any form.
     #[inline(always)]
     pub fn apply(&mut self, place: Place, op: Op, item: &Item, now: u64, room: &Room) -> Decision {
         if item.terms.limit.algorithm.is_bucket() {
-            if item.patience.estimates > 0 || self.has_marks(place, item.digest) {
+            if item.patience.estimates > 0 || self.has_marks(place) {
                 return self.apply_with_marks(place, op, item, now, room);
             }
-            self.apply_to::<Meter>(place, op, item, now, room)
-        } else {
-            self.apply_to::<Ledger>(place, op, item, now, room)
+            return self.apply_to::<Meter>(place, op, item, now, room);
         }
+        let wanted = (item.cost, item.patience);
+        (place.and_then(|place| self.apply_to_ring(op, place, &item.terms, wanted, now)))
+            .unwrap_or_else(|| self.apply_to::<Ledger>(place, op, item, now, room))
     }
 
     #[inline(always)]
@@ -187,22 +187,21 @@ impl Shard {
         now: u64,
         room: &Room,
     ) -> Decision {
-        let Place::Brief(index) = place else {
-            if matches!(place, Place::NotBrief)
-                && let Some(decision) = self.apply_to_full::<M>(
-                    op,
-                    item.digest,
-                    (&item.ask(), item.terms.index),
-                    now,
-                    room,
-                )
-            {
-                return decision;
+        let index = match place {
+            Some((Form::Brief, index)) => index,
+            Some((Form::Full, index)) => {
+                let ask = (&item.ask(), item.terms.index);
+                return (self.apply_to_full::<M>(op, index, ask, now, room))
+                    .unwrap_or_else(|| self.apply_to_new::<M>(op, item, now, room));
             }
-            return self.apply_to_new::<M>(op, item, now, room);
+            Some(ring) => {
+                return (self.leave_ring(ring, op, item, now, room))
+                    .unwrap_or_else(|| self.apply_to_new::<M>(op, item, now, room));
+            }
+            None => return self.apply_to_new::<M>(op, item, now, room),
         };
         let time = self.time_for(&item.terms.limit, now);
-        let record = self.brief.at(index);
+        let record = self.tables.brief.at(index);
         let mut state: M = record.unpack(&item.terms.limit);
         let (decision, effect) = step(&mut state, op, &item.ask(), time);
         let activity = activity(self.epoch, &decision);
@@ -213,32 +212,58 @@ impl Shard {
             Effect::Written => match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
                 Some(packed) => *record = packed,
                 None => {
-                    self.brief.remove(index);
-                    self.insert_full(state, item, now, room);
+                    self.tables.brief.remove(index);
+                    self.insert_longer(state, item, now, room);
                 }
             },
-            Effect::Emptied => _ = self.brief.remove(index),
+            Effect::Emptied => _ = self.tables.brief.remove(index),
         }
         count_change(&mut self.changes, effect);
         decision
     }
 
-    /// `None`, with nothing charged, if the key has no full record.
+    /// Applies an operation whose result the key's ring cannot hold. `None`, with the record
+    /// removed, if it is of another algorithm, which takes a collision of digests.
+    #[inline(never)]
+    fn leave_ring(
+        &mut self,
+        place: (Form, usize),
+        op: Op,
+        item: &Item,
+        now: u64,
+        room: &Room,
+    ) -> Option<Decision> {
+        let limit = &item.terms.limit;
+        let ring = (self.tables.ring(place)).filter(|_| limit.algorithm.is_sliding());
+        let ledger = ring.map(|ring| ring.unpacked());
+        self.remove(place, room);
+        let mut ledger = ledger?;
+        let (decision, effect) = step(&mut ledger, op, &item.ask(), now);
+        count_change(&mut self.changes, effect);
+        match op {
+            _ if effect == Effect::Emptied => {}
+            Op::Check | Op::Charge { .. } => self.insert_longer(ledger, item, now, room),
+            // A ledger that is edited once will be again, and only a full record allows that.
+            _ => self.insert_full(State::Ledger(ledger), item, now, room),
+        }
+        Some(decision)
+    }
+
+    /// `None`, with the record removed, if it holds the other machine.
     #[inline(always)]
     pub fn apply_to_full<M: Recorded>(
         &mut self,
         op: Op,
-        digest: u64,
+        index: usize,
         (ask, limit_index): (&Ask, u16),
         now: u64,
         room: &Room,
     ) -> Option<Decision> {
-        let index = self.full.find(digest)?;
         let time = self.time_for(&ask.limit, now);
-        let (record, limit) = (self.full.at(index), &ask.limit);
+        let (record, limit) = (self.tables.full.at(index), &ask.limit);
         let heap_before = record.heap_bytes();
         let Some(state) = M::in_full(&mut record.state) else {
-            self.remove_full(index, room);
+            self.remove((Form::Full, index), room);
             return None;
         };
         let (decision, effect) = step(state, op, ask, time);
@@ -252,7 +277,7 @@ impl Shard {
             room.ledger_resized(record, heap_before);
         }
         if effect == Effect::Emptied {
-            self.remove_full(index, room);
+            self.remove((Form::Full, index), room);
         }
         Some(decision)
     }
@@ -273,7 +298,7 @@ impl Shard {
             self.count_arrival();
             match Brief::pack(&state, item.digest, &item.terms, self.epoch) {
                 Some(packed) => self.add_brief(packed, now, room),
-                None => self.insert_full(state, item, now, room),
+                None => self.insert_longer(state, item, now, room),
             }
         }
         decision
@@ -281,38 +306,66 @@ impl Shard {
 
     fn count_arrival(&mut self) {
         self.arrivals_this_epoch += 1;
-        if self.arrivals_this_epoch as usize > self.len() / EPOCHS_PER_TURNOVER {
+        if self.arrivals_this_epoch as usize > self.tables.len() / EPOCHS_PER_TURNOVER {
             self.arrivals_this_epoch = 0;
             self.epoch = (self.epoch + 1) % REJECTED;
         }
     }
 
+    /// Adds a key whose state is too long for a brief record.
     #[inline(never)]
-    fn insert_full<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
+    fn insert_longer<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
         let state = state.into_full(&item.terms.limit);
+        if let State::Ledger(ledger) = &state
+            && let Some(form) = ring_for(ledger, &item.terms, room.largest_ring())
+        {
+            return self.add_ring(form, (ledger, item.digest, &item.terms), now, room);
+        }
+        self.insert_full(state, item, now, room);
+    }
+
+    pub fn insert_full(&mut self, state: State, item: &Item, now: u64, room: &Room) {
         let record = Full::new(state, item.digest, &item.terms, self.epoch);
         self.add_full(record, now, room);
     }
 
-    /// Adds a key that is in neither table.
+    /// Adds a key that is in no table, as do the next two.
     #[inline(always)]
     pub fn add_brief(&mut self, record: Brief, now: u64, room: &Room) {
-        room.make(self, |shard| &mut shard.brief, now);
-        self.brief.insert(record);
+        room.make(self, Form::Brief, now);
+        self.tables.brief.insert(record);
     }
 
-    /// Adds a key that is in neither table.
+    /// `form` is from [`ring_for`].
+    pub fn add_ring(
+        &mut self,
+        form: Form,
+        (ledger, digest, terms): (&Ledger, u64, &Terms),
+        now: u64,
+        room: &Room,
+    ) {
+        room.make(self, form, now);
+        let (tables, epoch) = (&mut self.tables, self.epoch);
+        match form {
+            Form::Small => (tables.small).insert(Ring::pack(ledger, digest, terms, epoch)),
+            _ => (tables.medium).insert(Ring::pack(ledger, digest, terms, epoch)),
+        }
+    }
+
     #[inline(always)]
     pub fn add_full(&mut self, record: Full, now: u64, room: &Room) {
-        room.make(self, |shard| &mut shard.full, now);
+        room.make(self, Form::Full, now);
         room.account(0, record.heap_bytes());
         self.has_had_marks |= record.has_marks();
-        self.full.insert(record);
+        self.tables.full.insert(record);
     }
 
     #[cold]
-    pub fn remove_full(&mut self, index: usize, room: &Room) {
-        room.account(self.full.remove(index).heap_bytes(), 0);
+    pub fn remove(&mut self, (form, index): (Form, usize), room: &Room) {
+        let freed = in_table!(&mut self.tables, form, |table| table
+            .remove(index)
+            .heap_bytes());
+        room.account(freed, 0);
     }
 }
 

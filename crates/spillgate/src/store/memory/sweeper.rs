@@ -46,7 +46,7 @@ impl Wake for Sweeper {
             let mut shard = shard.lock();
             store.follow_wall(&mut shard, now);
             store.room.sweep(&mut shard, now);
-            keys += shard.len() as u64;
+            keys += shard.tables.len() as u64;
         }
         #[cfg(any(feature = "policy", feature = "_shared"))]
         if let Ok(mut told) = self.told.lock() {

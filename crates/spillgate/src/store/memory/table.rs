@@ -7,10 +7,12 @@
 use std::mem;
 use std::ops::{Range, RangeInclusive};
 
-use super::block::{Block, prefetch};
+use super::block::{Block, CACHE_LINE, prefetch};
 
 /// Tags compared at once. The first `GROUP` are repeated after the last, so a group never wraps.
 const GROUP: usize = 8;
+/// A table with fewer entries is in the cache anyway, or is seldom the one that has the key.
+const STAYS_CACHED: usize = 64;
 const ONES: u64 = u64::MAX / 255;
 const EMPTY: u8 = 0;
 const OCCUPIED: u8 = 0x80;
@@ -32,6 +34,23 @@ fn tag(digest: u64) -> u8 {
     (digest >> 16) as u8 | OCCUPIED
 }
 
+/// The capacity in which `len` entries take up this percentage of the slots.
+pub(super) fn capacity_for(len: usize, percent: usize) -> usize {
+    if len == 0 {
+        0
+    } else {
+        (len * 100).div_ceil(percent).max(GROUP)
+    }
+}
+
+/// The memory of a table with this many slots, of this size.
+pub(super) fn bytes_for(capacity: usize, slot_bytes: usize) -> usize {
+    match capacity {
+        0 => 0,
+        _ => (capacity + GROUP).next_multiple_of(CACHE_LINE) + capacity * slot_bytes,
+    }
+}
+
 impl<T: Slot> Table<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
@@ -44,24 +63,7 @@ impl<T: Slot> Table<T> {
     }
 
     pub fn bytes(&self) -> usize {
-        Self::bytes_for(self.capacity())
-    }
-
-    pub fn bytes_for(capacity: usize) -> usize {
-        if capacity == 0 {
-            0
-        } else {
-            Block::<T>::bytes_for(capacity + GROUP, capacity)
-        }
-    }
-
-    /// The capacity in which `len` entries take up this percentage of the slots.
-    pub fn capacity_for(len: usize, percent: usize) -> usize {
-        if len == 0 {
-            0
-        } else {
-            (len * 100).div_ceil(percent).max(GROUP)
-        }
+        bytes_for(self.capacity(), size_of::<T>())
     }
 
     /// Past 80%, the runs of occupied slots get long.
@@ -92,19 +94,25 @@ impl<T: Slot> Table<T> {
 
     #[inline(always)]
     pub fn prefetch(&self, digest: u64) {
+        if self.len < STAYS_CACHED {
+            return;
+        }
         let (tags, slots) = self.block.get();
         let home = self.home(digest);
         let slot = slots.as_ptr().wrapping_add(home).cast::<u8>();
         prefetch(tags.as_ptr().wrapping_add(home));
         prefetch(slot);
-        prefetch(slot.wrapping_add(64));
-        if size_of::<T>() > 64 {
-            prefetch(slot.wrapping_add(128));
+        prefetch(slot.wrapping_add(CACHE_LINE));
+        if size_of::<T>() > CACHE_LINE {
+            prefetch(slot.wrapping_add(2 * CACHE_LINE));
         }
     }
 
     #[inline(always)]
     pub fn find(&self, digest: u64) -> Option<usize> {
+        if self.len == 0 {
+            return None;
+        }
         let slots = self.block.get().1;
         let mut start = self.home(digest);
         loop {
@@ -114,6 +122,14 @@ impl<T: Slot> Table<T> {
             let mut matches = differences.wrapping_sub(ONES) & !differences & group & (ONES << 7);
             while matches != 0 {
                 let index = self.wrap(start + matches.trailing_zeros() as usize / 8);
+                if size_of::<T>() > CACHE_LINE {
+                    // Away from its home, its second line has not been asked for yet.
+                    prefetch(
+                        (&raw const slots[index])
+                            .cast::<u8>()
+                            .wrapping_add(CACHE_LINE),
+                    );
+                }
                 if slots[index].digest() == digest {
                     return Some(index);
                 }
@@ -286,7 +302,7 @@ mod tests {
                     model.remove(&digest);
                 } else {
                     if !table.has_room_for(1) {
-                        table.resize(Table::<Boxed>::capacity_for(table.len() + 1, 70), |_| ());
+                        table.resize(capacity_for(table.len() + 1, 70), |_| ());
                     }
                     table.insert(Boxed(Box::new(digest)));
                     model.insert(digest);

@@ -7,7 +7,7 @@
 use super::record::{Brief, Full, Record, State};
 use super::room::Room;
 use super::shard::Shard;
-use crate::algorithm::{Ledger, Machine, One};
+use crate::algorithm::{Ledger, Machine};
 use crate::{Algorithm, Limit};
 
 /// One instant, on both clocks.
@@ -101,12 +101,12 @@ impl Shard {
             return;
         }
         room.catalogue.with_limits(|limits| {
-            self.brief.retain(|record| {
+            self.tables.brief.retain(|record| {
                 let is_live = record.usage(limits, before).used > 0;
                 move_brief(record, &limits[record.limit_index()], step);
                 is_live
             });
-            self.full.retain(|record| {
+            self.tables.full.retain(|record| {
                 let (is_live, bytes) = (record.usage(limits, before).used > 0, record.heap_bytes());
                 move_full(record, limits.get(record.limit_index()), step);
                 room.account(bytes, if is_live { record.heap_bytes() } else { 0 });
@@ -118,8 +118,7 @@ impl Shard {
 
 fn move_brief(record: &mut Brief, limit: &Limit, step: i64) {
     if limit.follows_wall() {
-        let time = record.unpack::<Ledger<One>>(limit).time();
-        record.set_time(moved(limit, time, step).0);
+        (record.stamp).set_time(moved(limit, record.stamp.time(), step).0);
     }
 }
 

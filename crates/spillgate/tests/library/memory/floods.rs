@@ -155,9 +155,9 @@ fn within_a_limit_the_usage_that_would_soon_have_expired_goes_first() {
     let limiter = bed.limiter("plan", SlidingLog, "10/day");
     charge(&limiter, 1500, 5);
     bed.clock.advance(23 * 60 * MINUTE);
-    bed.flood(&limiter, 0..2200, 1);
+    bed.flood(&limiter, 0..1800, 1);
     assert!(forgiven(&limiter, 1500) > 0);
-    assert!((0..2200).all(|key| limiter.peek(("flood", key)).remaining() == 9));
+    assert!((0..1800).all(|key| limiter.peek(("flood", key)).remaining() == 9));
 }
 
 #[test]

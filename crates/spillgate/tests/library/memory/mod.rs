@@ -3,6 +3,7 @@
 mod floods;
 mod wall;
 
+use std::io::Cursor;
 use std::time::Duration;
 
 use spillgate::Algorithm::{self, *};
@@ -111,6 +112,27 @@ fn expired_keys_go_before_any_live_one() {
     }
     assert_eq!(store.stats().evictions, 0);
     assert!((0..500).all(|key| lasting.peek(key).remaining() == 999));
+}
+
+#[test]
+fn eleven_hits_within_a_minute_take_about_a_hundred_bytes() {
+    const KEYS: u32 = 20_000;
+    let clock = ManualClock::new();
+    let store = MemoryStore::builder().clock(&clock).seed(1).build();
+    let limiter = store.limiter("api", limit(Algorithm::SlidingCounter, "100/min"));
+    for _ in 0..11 {
+        clock.advance(Duration::from_secs(5));
+        assert!((0..KEYS).all(|key| limiter.check(key).is_allowed()));
+    }
+    // Loading leaves the tables as empty as they ever are once they are large.
+    let mut saved = Vec::new();
+    store.save(&mut saved).unwrap();
+    let loaded = MemoryStore::builder()
+        .clock(&clock)
+        .load(Cursor::new(saved));
+    let stats = loaded.unwrap().0.stats();
+    assert_eq!(stats.keys, KEYS as usize);
+    assert!(stats.bytes / stats.keys <= 110, "{stats:?}");
 }
 
 #[test]

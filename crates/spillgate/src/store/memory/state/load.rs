@@ -9,16 +9,18 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::super::digest::Digester;
 use super::super::rank::worth;
 use super::super::record::{Brief, Counted, Full, MAX_CATALOGUED, Record, State, Terms};
+use super::super::ring::ring_for;
 use super::super::room::Room;
 use super::super::sweeper::Sweeper;
-use super::super::table::{Slot, Table};
+use super::super::table::{Slot, bytes_for, capacity_for};
+use super::super::tables::Form;
 use super::super::wall::Times;
 use super::super::{MemoryStore, MemoryStoreBuilder};
 use super::damaged;
 use super::envelope::Reader;
 use super::format::{Decoder, Saved, Usage};
 use super::sieve::{Holdings, Sieve};
-use crate::algorithm::LATEST;
+use crate::algorithm::{LATEST, Ledger};
 use crate::{Algorithm, Limit};
 
 /// Percentages of the tables' slots to fill; the first that fits the cap is taken.
@@ -129,19 +131,13 @@ impl<'a, R: Read + Seek> Loader<'a, R> {
     fn count(&mut self, sieve: &Sieve) -> io::Result<Census> {
         let store = self.store;
         let mut census = Census {
-            shards: vec![(0, 0); store.0.shards.len()],
+            shards: vec![[0; _]; store.0.shards.len()],
             heap: 0,
             expired: 0,
         };
         census.expired = self.each_record(sieve, |record, _| {
-            let (brief, full) = &mut census.shards[store.shard_index(record.digest())];
-            match &record {
-                Either::Brief(_) => *brief += 1,
-                Either::Full(record) => {
-                    *full += 1;
-                    census.heap += record.heap_bytes();
-                }
-            }
+            census.shards[store.shard_index(record.digest())][record.form() as usize] += 1;
+            census.heap += record.heap_bytes();
             Ok(())
         })?;
         Ok(census)
@@ -159,20 +155,24 @@ impl<'a, R: Read + Seek> Loader<'a, R> {
     fn insert(&mut self, sieve: &Sieve, census: &Census, fill: usize) -> io::Result<()> {
         let (store, room, now) = (self.store, &self.store.0.room, self.now.steady);
         let mut shards = Vec::from_iter(store.0.shards.iter().map(|shard| shard.lock()));
-        for (shard, (brief, full)) in shards.iter_mut().zip(&census.shards) {
+        for (shard, counts) in shards.iter_mut().zip(&census.shards) {
             shard.assume_wall(self.now.wall as i64 - now as i64);
-            room.resize(&mut shard.brief, slots_for(*brief, fill), 0);
-            room.resize(&mut shard.full, slots_for(*full, fill), 0);
+            for (form, count) in Form::ALL.into_iter().zip(counts) {
+                room.resize(shard, form, capacity_for(*count, fill));
+            }
         }
         self.each_record(sieve, |record, _| {
             let digest = record.digest();
             let shard = &mut *shards[store.shard_index(digest)];
-            if shard.brief.find(digest).is_some() || shard.full.find(digest).is_some() {
+            if shard.tables.find(digest).is_some() {
                 return Err(malformed());
             }
             match record {
-                Either::Brief(record) => shard.add_brief(record, now, room),
-                Either::Full(record) => shard.add_full(record, now, room),
+                Loaded::Brief(record) => shard.add_brief(record, now, room),
+                Loaded::Ring(form, ledger, _, terms) => {
+                    shard.add_ring(form, (&ledger, digest, &terms), now, room);
+                }
+                Loaded::Full(record) => shard.add_full(record, now, room),
             }
             Ok(())
         })?;
@@ -187,7 +187,7 @@ impl<'a, R: Read + Seek> Loader<'a, R> {
     fn each_record(
         &mut self,
         sieve: &Sieve,
-        mut visit: impl FnMut(Either, (u16, u32)) -> io::Result<()>,
+        mut visit: impl FnMut(Loaded, (u16, u32)) -> io::Result<()>,
     ) -> io::Result<usize> {
         let (saved_at, room) = (self.saved_at, &self.store.0.room);
         let mut sieve = sieve.clone();
@@ -220,7 +220,7 @@ impl<'a, R: Read + Seek> Loader<'a, R> {
                     }
                     *terms
                 });
-                let record = Either::new(saved, terms, room);
+                let record = Loaded::new(saved, terms, room);
                 let (index, worth) = (record.limit_index() as u16, worth(&counted));
                 if sieve.passes(index, worth, record.bytes()) {
                     visit(record, (index, worth))?;
@@ -246,12 +246,14 @@ fn with_saved_expiry(mut limit: Limit, usage: &Usage) -> Limit {
     limit
 }
 
-enum Either {
+enum Loaded {
     Brief(Brief),
+    /// With its digest.
+    Ring(Form, Ledger, u64, Terms),
     Full(Full),
 }
 
-impl Either {
+impl Loaded {
     #[inline]
     fn new(Saved { digest, usage, .. }: Saved, terms: Option<Terms>, room: &Room) -> Self {
         let brief = terms.and_then(|terms| match &usage {
@@ -275,6 +277,11 @@ impl Either {
                 mut ledger,
                 capacity,
             } => {
+                if let Some(terms) = terms
+                    && let Some(form) = ring_for(&ledger, &terms, room.largest_ring())
+                {
+                    return Self::Ring(form, ledger, digest, terms);
+                }
                 while room.is_too_long(&ledger) {
                     ledger.halve();
                 }
@@ -290,6 +297,7 @@ impl Either {
     fn digest(&self) -> u64 {
         match self {
             Self::Brief(record) => record.digest(),
+            Self::Ring(_, _, digest, _) => *digest,
             Self::Full(record) => record.digest(),
         }
     }
@@ -297,43 +305,50 @@ impl Either {
     fn limit_index(&self) -> usize {
         match self {
             Self::Brief(record) => record.limit_index(),
+            Self::Ring(.., terms) => terms.index.into(),
             Self::Full(record) => record.limit_index(),
+        }
+    }
+
+    fn form(&self) -> Form {
+        match self {
+            Self::Brief(_) => Form::Brief,
+            Self::Ring(form, ..) => *form,
+            Self::Full(_) => Form::Full,
+        }
+    }
+
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Full(record) => record.heap_bytes(),
+            _ => 0,
         }
     }
 
     /// What it takes in the fullest of tables, with its tag.
     fn bytes(&self) -> usize {
-        let in_table = |size: usize| ((size + 1) * 100).div_ceil(FULLEST);
-        match self {
-            Self::Brief(record) => in_table(size_of_val(record)),
-            Self::Full(record) => in_table(size_of_val(record)) + record.heap_bytes(),
-        }
+        ((self.form().bytes() + 1) * 100).div_ceil(FULLEST) + self.heap_bytes()
     }
 }
 
 struct Census {
-    /// The brief and the full records of each shard.
-    shards: Vec<(usize, usize)>,
+    /// The records of each form in each shard.
+    shards: Vec<[usize; Form::ALL.len()]>,
     heap: usize,
     expired: usize,
 }
 
 impl Census {
     fn keys(&self) -> usize {
-        self.shards.iter().map(|(brief, full)| brief + full).sum()
+        self.shards.iter().flatten().sum()
     }
 
     fn bytes(&self, fill: usize) -> usize {
-        let tables = self.shards.iter().map(|(brief, full)| {
-            Table::<Brief>::bytes_for(slots_for(*brief, fill))
-                + Table::<Full>::bytes_for(slots_for(*full, fill))
-        });
+        let tables = (self.shards.iter()).flat_map(|counts| Form::ALL.into_iter().zip(counts));
+        let tables =
+            tables.map(|(form, count)| bytes_for(capacity_for(*count, fill), form.bytes()));
         tables.sum::<usize>() + self.heap
     }
-}
-
-fn slots_for(records: usize, fill: usize) -> usize {
-    Table::<Brief>::capacity_for(records, fill)
 }
 
 #[inline]

@@ -10,6 +10,7 @@ use std::thread;
 
 use super::super::MemoryStore;
 use super::super::record::{MAX_CATALOGUED, Record, State};
+use super::super::ring::Ring;
 use super::super::shard::Shard;
 use super::super::table::Slot;
 use super::super::wall::Times;
@@ -74,11 +75,11 @@ impl MemoryStore {
 }
 
 fn short_range(shard: &Shard, from: u64) -> RangeInclusive<u64> {
-    let slots = shard.brief.capacity().max(shard.full.capacity());
+    let slots = shard.tables.most_slots();
     let mut span = u64::MAX / slots.div_ceil(SLOTS_AT_ONCE).max(1) as u64;
     loop {
         let digests = from..=from.saturating_add(span);
-        let records = shard.full.within(digests.clone());
+        let records = shard.tables.full.within(digests.clone());
         let (keys, heap) = records.fold((0, 0), |(keys, heap), record| {
             (keys + 1, heap + record.heap_bytes())
         });
@@ -106,7 +107,7 @@ impl Copier {
             }
             self.numbers[index]
         };
-        for record in shard.brief.within(digests.clone()) {
+        for record in shard.tables.brief.within(digests.clone()) {
             let (digest, index) = (record.digest(), record.limit_index());
             let (limit, number) = (&catalogue[index], number_of(index, out));
             out.saved_at = self.saved_at.on(limit.follows_wall());
@@ -117,7 +118,16 @@ impl Copier {
                 out.ledger(digest, number, limit.capacity, &ledger);
             }
         }
-        for record in shard.full.within(digests) {
+        let (tables, range) = (&shard.tables, || digests.clone());
+        let rings = (tables.small.within(range()).map(|it| it as &Ring))
+            .chain(tables.medium.within(range()).map(|it| it as &Ring));
+        out.saved_at = self.saved_at.steady;
+        for ring in rings {
+            let (digest, index) = (ring.digest, ring.stamp.limit_index());
+            let (limit, number) = (&catalogue[index], number_of(index, out));
+            out.ledger(digest, number, limit.capacity, &ring.unpacked());
+        }
+        for record in shard.tables.full.within(digests) {
             out.saved_at = self.saved_at.on(record.follows_wall());
             match &record.state {
                 State::Meter(boxed) => {
