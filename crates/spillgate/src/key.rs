@@ -135,6 +135,12 @@ fn dotted_quad(text: &[u8]) -> Option<Ipv4Addr> {
     fields.next().is_none().then_some(address)
 }
 
+/// The bits of an IPv4 address mapped into IPv6, as in `::ffff:192.0.2.1`.
+#[inline(always)]
+pub(crate) fn mapped(address: Ipv4Addr) -> u128 {
+    0xffff << 32 | u128::from(address.to_bits())
+}
+
 macro_rules! integer_keys {
     ($($integer:ty)*) => {$(
         impl Key for $integer {
@@ -169,7 +175,7 @@ keys! {
     for String => |text, sink| text.as_bytes().write_to(sink);
     for Cow<'_, str> => |text, sink| text.as_bytes().write_to(sink);
     for Vec<u8> => |bytes, sink| bytes[..].write_to(sink);
-    for Ipv4Addr => |address, sink| sink.address(0xffff << 32 | u128::from(address.to_bits()));
+    for Ipv4Addr => |address, sink| sink.address(mapped(*address));
     for Ipv6Addr => |address, sink| sink.address(address.to_bits());
     for IpAddr => |address, sink| match address {
         IpAddr::V4(address) => address.write_to(sink),

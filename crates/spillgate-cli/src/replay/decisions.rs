@@ -28,7 +28,8 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
         BufWriter::with_capacity(64 << 10, stdout().lock()),
         Vec::new(),
     );
-    engine::replay(traffic, policy, plan.is_by_algorithm, &progress, |ruling| {
+    let all = |_: &[_]| true;
+    engine::replay(traffic, policy, all, &progress, |ruling| {
         write!(out, r#"{{"line":{},"#, ruling.event.line)?;
         if files.len() > 1 {
             write!(out, r#""file":{},"#, files[ruling.event.file as usize])?;

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use smallvec::SmallVec;
 use spillgate::Decision;
-use spillgate::policy::{ActivePolicy, Gate, Logged, Outcome, Policy, Rule};
+use spillgate::policy::{Enforced, Gate, Outcome, Policy};
 use tracing::subscriber::{NoSubscriber, set_default};
 
 use super::stage::Stage;
-use super::traffic::{Charge, Event, Kinds, PART_SEPARATOR, Traffic};
+use super::traffic::{Charge, Event, Traffic};
 
 /// What became of one request.
 pub struct Ruling<'a> {
@@ -31,129 +30,62 @@ impl Ruling<'_> {
 }
 
 /// Shows `observe` each request's ruling in time order, and returns the most bytes of state held.
-/// `is_one_limit` says that it is a [`Policy::single`]: one limit on every request.
+/// It passes over the requests whose charges `includes` does not pick.
 pub fn replay(
     traffic: &Traffic,
     policy: &Policy,
-    is_one_limit: bool,
+    includes: impl Fn(&[Charge]) -> bool,
     progress: &ProgressBar,
     mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<usize> {
-    let kinds = &traffic.kinds;
-    if is_one_limit {
-        return replay_limit(traffic, &policy.rules()[0], |_| true, progress, observe);
-    }
     // The policy's log lines are about live traffic.
     let _quiet = set_default(NoSubscriber::new());
     let most_limits = policy.rules().iter().map(|rule| rule.limits().len()).max();
-    let charges_each = kinds.most_rules_met() * most_limits.unwrap_or(1);
+    let charges_each = traffic.kinds.most_rules_met() * most_limits.unwrap_or(1);
     let mut stage = Stage::new(traffic, traffic.timeline.count * charges_each as u64);
-    let gate = Gate::new(policy.clone(), stage.store.clone().into());
-    let (active, mut outcomes) = (gate.current(), Vec::new());
-    traffic.timeline.for_each_batch(|events| {
-        progress.inc(events.len() as u64);
-        events.iter().try_for_each(|event| {
-            stage.set_time(event.time);
-            observe(&enforce(&active, kinds, event, &mut outcomes)?)?;
-            stage.count()
-        })
-    })?;
-    stage.finish()
-}
-
-/// As [`replay`], for the rule of a [`Policy::single`] and the clients that `includes` picks.
-///
-/// The policy has told the clients apart already, and has nothing more to choose. So the rule's
-/// limiter is asked directly, by the client's number, which takes a fraction of the time.
-pub fn replay_limit(
-    traffic: &Traffic,
-    rule: &Rule,
-    includes: impl Fn(u32) -> bool,
-    progress: &ProgressBar,
-    mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
-) -> anyhow::Result<usize> {
-    let mut stage = Stage::new(traffic, traffic.timeline.count);
-    let limiter = stage.store.limiter(rule.name(), rule.limits()[0]);
-    let (max_delay, mut asked, mut decisions) = (rule.max_delay(), Vec::new(), Vec::new());
+    let active = Gate::new(policy.clone(), stage.store.clone().into()).current();
+    let (mut asked, mut charges) = (Vec::new(), Vec::new());
+    let (mut verdicts, mut outcomes) = (Vec::new(), Vec::new());
     traffic.timeline.for_each_batch(|events| {
         progress.inc(events.len() as u64);
         // With many clients each of these three steps misses the cache. In loops of their own,
         // the misses overlap.
-        asked.clear();
-        asked.extend(
-            events
-                .iter()
-                .map(|event| (*event, traffic.kinds.charges(event.kind)[0])),
-        );
-        asked.retain(|(_, charge)| includes(charge.client));
-        for (event, charge) in &asked {
+        charges.clear();
+        outcomes.clear();
+        for event in events {
+            let (own, first) = (traffic.kinds.charges(event.kind), charges.len());
+            if includes(own) {
+                own.iter().for_each(|charge| charges.push(*charge));
+                asked.push((*event, first..charges.len()));
+            }
+        }
+        for (event, places) in &asked {
             stage.set_time(event.time);
-            let request = limiter
-                .request(charge.client)
-                .cost(event.cost_under(charge));
-            decisions.push(request.max_delay(max_delay).check());
+            match active.decide_logged(&charges[places.clone()], event.cost) {
+                Enforced::Briefly(checked) => {
+                    outcomes.push(checked.outcome());
+                    verdicts.push((checked.decision.is_allowed(), Some(checked.decision)));
+                }
+                Enforced::InFull(verdict) => {
+                    let verdict = verdict?;
+                    outcomes.extend(verdict.rules().map(|rule| rule.outcome));
+                    verdicts.push((verdict.is_allowed(), verdict.decision()));
+                }
+            }
             stage.count()?;
         }
-        for ((event, charge), decision) in asked.iter().zip(decisions.drain(..)) {
-            let is_allowed = decision.is_allowed();
+        for ((event, places), (is_allowed, decision)) in asked.drain(..).zip(verdicts.drain(..)) {
             observe(&Ruling {
-                event,
-                charges: std::slice::from_ref(charge),
-                outcomes: if is_allowed {
-                    &[Outcome::Allowed]
-                } else {
-                    &[Outcome::Rejected]
-                },
+                event: &event,
+                charges: &charges[places.clone()],
+                outcomes: &outcomes[places],
                 is_allowed,
-                decision: Some(decision),
+                decision,
             })?;
         }
         Ok(())
     })?;
     stage.finish()
-}
-
-#[inline]
-fn enforce<'a>(
-    active: &ActivePolicy,
-    kinds: &'a Kinds,
-    event: &'a Event,
-    outcomes: &'a mut Vec<Outcome>,
-) -> anyhow::Result<Ruling<'a>> {
-    let charges = kinds.charges(event.kind);
-    let key_of = |charge: &Charge| kinds.key(charge.rule as usize, charge.client);
-    let logged = |charge: &Charge, key| Logged {
-        rule: charge.rule as usize,
-        key,
-        cost: event.cost_under(charge),
-        plan: kinds.plan(charge),
-        standing: charge.standing,
-    };
-    let key: [&str; 1];
-    let keys: SmallVec<[SmallVec<[&str; 2]>; 4]>;
-    let verdict = match charges {
-        [only] if !only.has_parts => {
-            key = [key_of(only)];
-            active.decide_logged(&[logged(only, &key[..])])?
-        }
-        _ => {
-            keys = (charges
-                .iter()
-                .map(|it| key_of(it).split(PART_SEPARATOR).collect()))
-            .collect();
-            let matches = charges.iter().zip(&keys).map(|(it, key)| logged(it, key));
-            active.decide_logged(&SmallVec::<[_; 4]>::from_iter(matches))?
-        }
-    };
-    outcomes.clear();
-    outcomes.extend(verdict.rules().map(|rule| rule.outcome));
-    Ok(Ruling {
-        event,
-        charges,
-        outcomes,
-        is_allowed: verdict.is_allowed(),
-        decision: verdict.decision(),
-    })
 }
 
 #[inline]

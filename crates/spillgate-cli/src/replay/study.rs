@@ -46,10 +46,8 @@ impl<'a> Study<'a> {
         // The slowest algorithms come last, so they are started first.
         let done = threads::each(count + 1, |job| {
             match plan.candidates.iter().rev().nth(job) {
-                Some(policy) => {
-                    Trial::run(traffic, policy, plan.is_by_algorithm, charts, &progress)
-                        .map(|trial| Done::Trial(trial.into()))
-                }
+                Some(policy) => Trial::run(traffic, policy, charts, &progress)
+                    .map(|trial| Done::Trial(trial.into())),
                 None => Survey::of(traffic, &plan.periods(), &progress).map(Done::Survey),
             }
         })?;

@@ -10,10 +10,10 @@ use serde::Serialize;
 use spillgate::policy::Policy;
 use spillgate::{Algorithm, Decision, Limit, Rate};
 
-use super::engine::{micros, replay_limit};
+use super::engine::{micros, replay};
 use super::report::{Cell, Log, Table};
 use super::survey::Survey;
-use super::traffic::Traffic;
+use super::traffic::{Charge, Traffic};
 use super::{progress, threads};
 use crate::words::{period, plural};
 
@@ -217,20 +217,12 @@ impl Search<'_> {
         mut observe: impl FnMut(usize, Decision),
     ) -> anyhow::Result<()> {
         let policy = Policy::from(self.limit(count)?);
-        let includes = |client| includes(client as usize);
-        replay_limit(
-            self.traffic,
-            &policy.rules()[0],
-            includes,
-            self.progress,
-            |ruling| {
-                observe(
-                    ruling.charges[0].client as usize,
-                    ruling.decision.unwrap_or_default(),
-                );
-                Ok(())
-            },
-        )?;
+        let client = |charges: &[Charge]| charges[0].client as usize;
+        let includes = |charges: &[Charge]| includes(client(charges));
+        replay(self.traffic, &policy, includes, self.progress, |ruling| {
+            observe(client(ruling.charges), ruling.decision.unwrap_or_default());
+            Ok(())
+        })?;
         Ok(())
     }
 }

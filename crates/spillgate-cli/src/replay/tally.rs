@@ -83,7 +83,6 @@ impl Trial {
     pub fn run(
         traffic: &Traffic,
         policy: &Policy,
-        is_one_limit: bool,
         charts: &Charts,
         progress: &ProgressBar,
     ) -> anyhow::Result<Self> {
@@ -94,21 +93,27 @@ impl Trial {
         let mut whole = (!is_one_rule).then(|| Tally::new(charts));
         let mut footprints = Footprints::new(traffic, policy);
 
-        let state_bytes = engine::replay(traffic, policy, is_one_limit, progress, |ruling| {
-            let turn = ruling
-                .is_allowed
-                .then(|| ruling.event.time + ruling.delay());
-            for (charge, &outcome) in ruling.charges.iter().zip(ruling.outcomes) {
-                rules[charge.rule as usize].add_charge(ruling, charge, outcome, turn);
-            }
-            if let Some(whole) = &mut whole {
-                whole.rejected += u64::from(!ruling.is_allowed);
-                whole.add(ruling.event.time, turn, None);
-            }
-            footprints
-                .as_mut()
-                .map_or(Ok(()), |footprints| footprints.add(ruling))
-        })?;
+        let state_bytes = engine::replay(
+            traffic,
+            policy,
+            |_| true,
+            progress,
+            |ruling| {
+                let turn = ruling
+                    .is_allowed
+                    .then(|| ruling.event.time + ruling.delay());
+                for (charge, &outcome) in ruling.charges.iter().zip(ruling.outcomes) {
+                    rules[charge.rule as usize].add_charge(ruling, charge, outcome, turn);
+                }
+                if let Some(whole) = &mut whole {
+                    whole.rejected += u64::from(!ruling.is_allowed);
+                    whole.add(ruling.event.time, turn, None);
+                }
+                footprints
+                    .as_mut()
+                    .map_or(Ok(()), |footprints| footprints.add(ruling))
+            },
+        )?;
 
         for tally in rules.iter_mut().chain(&mut whole) {
             tally.release_until(u64::MAX);

@@ -223,3 +223,15 @@ fn a_tables_keys_and_costs_meet_a_policys_overrides() {
         );
     }
 }
+
+#[test]
+fn keys_that_a_server_takes_for_one_are_one_client() {
+    let log = "time,key\n1,::ffff:192.0.2.1\n2,192.0.2.1\n3,Bearer abc\n4,bearer  abc\n";
+    let policy = "[[rule]]\nname = 'api'\nkey = 'header:authorization'\nlimit = '1/min'\n";
+    let desk = Desk::with_log(log).and("policy", policy);
+    let decisions = desk.decisions("log --config policy");
+    assert_eq!(
+        column(&decisions, "/allowed"),
+        json!([true, false, true, false])
+    );
+}

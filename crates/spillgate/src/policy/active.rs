@@ -12,8 +12,9 @@ use super::counts::{Counts, Tallies};
 use super::rules::rule::Rule;
 use super::rules::words::span;
 use super::rules::{Policy, Settings};
+use crate::decision::NEVER;
 use crate::limiter::Core;
-use crate::web::headers::{self, Heading, Standard, whole_seconds};
+use crate::web::headers::{self, Heading, Written, whole_seconds};
 use crate::web::state_item::StateItem;
 use crate::web::{HeaderStyle, RateLimitHeaders, rejection};
 use crate::{Decision, Limit, Store};
@@ -30,6 +31,8 @@ pub struct ActiveRule {
     pub(crate) is_shadow: bool,
     /// Every match of it is one plain request to the store.
     pub(crate) is_simple: bool,
+    /// As [`Policy::counts_by_address`] says.
+    pub(crate) is_by_address: bool,
     pub(crate) tallies: Arc<Tallies>,
 }
 
@@ -43,6 +46,8 @@ pub(crate) struct ActiveTier {
     /// `RateLimit-Policy` when no other rule applies.
     policy_header: HeaderValue,
     pub(crate) may_hold: bool,
+    /// It is one enforced limit that leaves nothing open, and that this node can check by itself.
+    pub(crate) is_plain: bool,
 }
 
 #[derive(Clone)]
@@ -102,6 +107,7 @@ impl ActiveRule {
             is_simple: !rule.is_shadow
                 && !rule.has_blocks()
                 && rule.tiers.iter().all(|limits| limits.len() == 1),
+            is_by_address: policy.counts_by_address(rule),
             tallies,
         }
     }
@@ -119,6 +125,7 @@ impl ActiveRule {
             needs_ticket: None,
             is_shadow,
             is_simple: !is_shadow,
+            is_by_address: false,
             tallies: before.map_or_else(Arc::default, |it| Arc::clone(&it.tallies)),
         }
     }
@@ -145,7 +152,8 @@ impl ActiveRule {
         let slots = rule.limits().iter().copied().filter(Limit::is_concurrency);
         let limits = Vec::from_iter([limit].into_iter().chain(slots));
         let mut tiers = self.tiers.clone();
-        tiers[0] = ActiveTier::new(rule, &self.tiers[0].limits[0].limiter, 0, &limits);
+        tiers[0] =
+            ActiveTier::new(rule, &self.tiers[0].limits[0].limiter, 0, &limits).with_headings();
         Ok(Self {
             policy: Arc::clone(&self.policy),
             tiers,
@@ -190,6 +198,20 @@ impl ActiveRule {
 }
 
 impl ActiveTier {
+    /// [`report`], for the only limit that a request met.
+    #[inline(always)]
+    pub(crate) fn report(&self, style: HeaderStyle, decision: &Decision) -> RateLimitHeaders {
+        let limit = &self.limits[0];
+        match (limit.heading, style) {
+            (Some(heading), HeaderStyle::Standard) => RateLimitHeaders {
+                unwritten: Some((heading, decision.remaining, decision.next_unit_after)),
+                written: None,
+                retry_after: worth_retrying(decision.retry_after),
+            },
+            _ => report(style, &[(limit, &decision.field_by_field())], Some(self)),
+        }
+    }
+
     fn with_headings(mut self) -> Self {
         if let [only] = &mut self.limits[..] {
             only.heading = Heading::lasting(&only.label, &only.limit);
@@ -220,6 +242,10 @@ impl ActiveTier {
             pace: pace.unwrap_or(0),
             policy_header: headers::join(limits.iter().map(|limit| &limit.policy_item)),
             may_hold: limits.iter().any(|limit| !limit.max_delay.is_zero()),
+            is_plain: limits.len() == 1
+                && !rule.is_shadow
+                && rule.needs_answer().is_none()
+                && (rule.is_leased || origin.store().is_memory()),
             limits,
         }
     }
@@ -235,74 +261,49 @@ fn span_of(limit: &Limit) -> String {
 }
 
 /// A limit, and where a client stands under it.
-pub(crate) type Standing<'a> = (&'a ActiveLimit, &'a Decision);
+pub(crate) type Reported<'a> = (&'a ActiveLimit, &'a Decision);
 
 /// The headers that tell a client where it stands. Give the `tier`, if all the limits are of one.
-#[inline(always)]
+#[cold]
+#[inline(never)]
 pub(crate) fn report(
     style: HeaderStyle,
-    standings: &[Standing<'_>],
+    reported: &[Reported<'_>],
     tier: Option<&ActiveTier>,
 ) -> RateLimitHeaders {
-    let has_standard = matches!(style, HeaderStyle::Standard | HeaderStyle::Both);
-    let has_legacy = matches!(style, HeaderStyle::Legacy | HeaderStyle::Both);
-    let longest_wait = standings
-        .iter()
-        .map(|(_, it)| it.retry_after)
-        .max()
-        .unwrap_or(0);
+    let Some((limit, tightest)) = reported.iter().min_by_key(|(_, it)| slack(it)) else {
+        return RateLimitHeaders::default();
+    };
+    let standard = matches!(style, HeaderStyle::Standard | HeaderStyle::Both).then(|| {
+        let reported = distinct(reported);
+        let states = (reported.iter())
+            .map(|(limit, it)| StateItem::new(&limit.label, it.remaining, it.next_unit_after));
+        let policies = reported.iter().map(|(limit, _)| &limit.policy_item);
+        let policy = tier.map_or_else(|| headers::join(policies), |it| it.policy_header.clone());
+        (policy, headers::join(states))
+    });
+    let reset = whole_seconds(tightest.reset_after());
+    let legacy = matches!(style, HeaderStyle::Legacy | HeaderStyle::Both).then_some([
+        limit.limit.capacity(),
+        tightest.remaining,
+        reset,
+    ]);
     RateLimitHeaders {
-        standard: match standings {
-            _ if !has_standard => Standard::None,
-            [] => Standard::None,
-            [
-                (
-                    ActiveLimit {
-                        heading: Some(heading),
-                        ..
-                    },
-                    decision,
-                ),
-            ] => Standard::Unwritten(heading, decision.remaining, decision.next_unit_after),
-            _ => Standard::Written(standard_headers(standings, tier).into()),
-        },
-        legacy: if has_legacy {
-            legacy_headers(standings)
-        } else {
-            None
-        },
-        retry_after: Some(longest_wait)
-            .filter(|it| !matches!(*it, 0 | crate::decision::NEVER))
-            .map(Duration::from_micros),
+        unwritten: None,
+        written: (style != HeaderStyle::None).then(|| Box::new(Written { standard, legacy })),
+        retry_after: worth_retrying(tightest.retry_after),
     }
 }
 
-fn standard_headers(
-    standings: &[Standing<'_>],
-    tier: Option<&ActiveTier>,
-) -> (HeaderValue, HeaderValue) {
-    let standings = distinct(standings);
-    let states = (standings.iter())
-        .map(|(limit, it)| StateItem::new(&limit.label, it.remaining, it.next_unit_after));
-    let policies = standings.iter().map(|(limit, _)| &limit.policy_item);
-    let policy = tier.map_or_else(|| headers::join(policies), |it| it.policy_header.clone());
-    (headers::join(states), policy)
-}
-
-fn legacy_headers(standings: &[Standing<'_>]) -> Option<Box<[u64; 3]>> {
-    let (limit, decision) = standings.iter().min_by_key(|(_, it)| slack(it))?;
-    let reset = whole_seconds(decision.reset_after());
-    Some(Box::new([
-        limit.limit.capacity(),
-        decision.remaining,
-        reset,
-    ]))
+#[inline(always)]
+fn worth_retrying(micros: u64) -> Option<Duration> {
+    (!matches!(micros, 0 | NEVER)).then(|| Duration::from_micros(micros))
 }
 
 /// Names in a header must differ, so a rule that was called for several keys shows its tightest.
-pub(crate) fn distinct<'a>(standings: &[Standing<'a>]) -> SmallVec<[Standing<'a>; 8]> {
-    let mut distinct = SmallVec::<[Standing<'a>; 8]>::new();
-    for &(limit, decision) in standings {
+pub(crate) fn distinct<'a>(reported: &[Reported<'a>]) -> SmallVec<[Reported<'a>; 8]> {
+    let mut distinct = SmallVec::<[Reported<'a>; 8]>::new();
+    for &(limit, decision) in reported {
         match (distinct.iter_mut()).find(|(known, _)| known.label == limit.label) {
             Some(known) if slack(decision) < slack(known.1) => *known = (limit, decision),
             Some(_) => {}

@@ -62,7 +62,7 @@ const DEGRADED: usize = Outcome::Exempt as usize + 1;
 
 impl Tallies {
     /// Counts one decision.
-    #[inline]
+    #[inline(always)]
     pub fn add(&self, outcome: Outcome, is_degraded: bool) {
         let own = self.outcomes.get_or_default();
         let bump = |count: &AtomicU64| count.store(count.load(Relaxed) + 1, Relaxed);

@@ -60,7 +60,7 @@ pub use self::settle::{Pending, PendingBody};
 #[doc(hidden)]
 pub use self::{
     active::ActiveRule,
-    enforce::{Descriptor, EnvoyCall},
+    enforce::{Descriptor, Enforced, EnvoyCall},
     file::PolicyFile,
     matching::{Call, Hits, Logged, Match, Standing, explain},
     rules::descriptors::DescriptorEntry,

@@ -74,6 +74,7 @@ impl Warnings {
         }
     }
 
+    #[cold]
     fn untrusted_proxy(&self, peer: Address) {
         if self.untrusted_proxy.add(KEEPS_HAPPENING).is_some() {
             tracing::warn!(
@@ -82,6 +83,7 @@ impl Warnings {
         }
     }
 
+    #[cold]
     fn unnamed_client(&self, peer: Address) {
         if self.unnamed_client.add(KEEPS_HAPPENING).is_some() {
             tracing::warn!(

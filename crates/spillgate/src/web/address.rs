@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+use crate::key::mapped;
+
 /// The bits of an IPv6 address, or of an IPv4 address mapped into IPv6, so each address has one
 /// form. Every request passes one along, and an `IpAddr` is slow to copy: its bytes are unaligned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,7 +14,8 @@ pub(crate) struct Address(pub u128);
 impl Address {
     #[inline(always)]
     pub fn ipv4(self) -> Option<Ipv4Addr> {
-        (self.0 >> 32 == 0xffff).then_some(Ipv4Addr::from_bits(self.0 as u32))
+        let last_bits = Ipv4Addr::from_bits(self.0 as u32);
+        (self.0 == mapped(last_bits)).then_some(last_bits)
     }
 
     /// How many bits it has in its own family.
@@ -41,7 +44,7 @@ impl Address {
 impl From<Ipv4Addr> for Address {
     #[inline(always)]
     fn from(address: Ipv4Addr) -> Self {
-        Self(0xffff << 32 | u128::from(address.to_bits()))
+        Self(mapped(address))
     }
 }
 

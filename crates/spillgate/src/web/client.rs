@@ -1,10 +1,10 @@
 //! Who sent a request.
 
-use http::header::{FORWARDED, HeaderName};
+use http::header::{FORWARDED, HeaderMap, HeaderName};
 
-use super::Address;
 use super::network::NetworkSet;
 use super::request::{HttpRequest, before};
+use super::{Address, seldom};
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
@@ -30,6 +30,7 @@ fn forwarded_for<'a>(request: &HttpRequest<'a>) -> impl Iterator<Item = &'a [u8]
         .filter(|entry| !entry.is_empty())
 }
 
+#[cold]
 fn forwarded_client(request: &HttpRequest<'_>, peer: Address, trusted: &NetworkSet) -> Address {
     let mut client = peer;
     for entry in forwarded_for(request) {
@@ -56,14 +57,16 @@ fn parse_entry(entry: &[u8]) -> Option<Address> {
 }
 
 /// Whether the request says that it came through a proxy, from a peer that plausibly is one.
-#[inline]
+#[inline(always)]
 pub(crate) fn looks_proxied(request: &HttpRequest<'_>, peer: Address) -> bool {
-    let is_forwarding = |name| name == FORWARDED_FOR || name == FORWARDED || name == REAL_IP;
-    let mut names = request.headers.into_iter().flat_map(|map| map.keys());
-    peer.is_private() && names.any(is_forwarding)
+    let is_forwarding =
+        |name: &HeaderName| name == FORWARDED_FOR || name == FORWARDED || name == REAL_IP;
+    let has_header = |map: &HeaderMap| seldom(move || map.keys().any(is_forwarding));
+    peer.is_private() && request.headers.is_some_and(has_header)
 }
 
 /// Whether the request has the one forwarding header that is read, with an address at its end.
+#[cold]
 pub(crate) fn names_client(request: &HttpRequest<'_>) -> bool {
     forwarded_for(request)
         .next()

@@ -9,6 +9,7 @@ use std::time::Duration;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
+use super::seldom;
 use super::state_item::StateItem;
 use crate::limit::choose;
 use crate::{Decision, Error, Limit};
@@ -56,21 +57,20 @@ impl fmt::Display for HeaderStyle {
 }
 
 /// The headers that report one verdict, ready to go on a response.
+// It is small, since a framework moves it about in a future.
 #[derive(Clone, Debug, Default)]
 pub struct RateLimitHeaders {
-    pub(crate) standard: Standard,
-    pub(crate) legacy: Option<Box<[u64; 3]>>,
+    /// The standard headers of one limit: what remains of it, and the microseconds until more does.
+    pub(crate) unwritten: Option<(&'static Heading, u64, u64)>,
+    pub(crate) written: Option<Box<Written>>,
     pub(crate) retry_after: Option<Duration>,
 }
 
-/// `RateLimit` and `RateLimit-Policy`. It is small, since a framework moves it about in a future.
-#[derive(Clone, Debug, Default)]
-pub(crate) enum Standard {
-    #[default]
-    None,
-    /// One limit, what remains of it, and the microseconds until more does.
-    Unwritten(&'static Heading, u64, u64),
-    Written(Box<(HeaderValue, HeaderValue)>),
+#[derive(Clone, Debug)]
+pub(crate) struct Written {
+    /// `RateLimit-Policy` and `RateLimit`.
+    pub standard: Option<(HeaderValue, HeaderValue)>,
+    pub legacy: Option<[u64; 3]>,
 }
 
 impl RateLimitHeaders {
@@ -78,11 +78,14 @@ impl RateLimitHeaders {
     /// that could not be a rule's is shown as `default`.
     pub fn from_decision(decision: &Decision, name: &str, limit: Limit) -> Self {
         let label = label(name);
-        let state =
-            value(StateItem::new(&label, decision.remaining, decision.next_unit_after).as_ref());
-        Self {
-            standard: Standard::Written(Box::new((state, policy_item(&label, &limit)))),
+        let state = StateItem::new(&label, decision.remaining, decision.next_unit_after);
+        let written = Written {
+            standard: Some((policy_item(&label, &limit), value(state.as_ref()))),
             legacy: None,
+        };
+        Self {
+            unwritten: None,
+            written: Some(Box::new(written)),
             retry_after: decision.retry_after().filter(|wait| !wait.is_zero()),
         }
     }
@@ -93,27 +96,32 @@ impl RateLimitHeaders {
     /// `X-RateLimit-*` can tell of only one limit: the one that has less left, or else ours.
     #[inline(always)]
     pub fn apply(self, headers: &mut HeaderMap) {
-        match self.standard {
-            Standard::None => {}
-            Standard::Unwritten(heading, remaining, wait) => {
-                let state = StateItem::new(heading.label, remaining, wait);
-                headers.append(RATE_LIMIT_POLICY, heading.policy.clone());
-                headers.append(RATE_LIMIT, value(state.as_ref()));
-            }
-            Standard::Written(values) => {
-                headers.append(RATE_LIMIT_POLICY, values.1);
-                headers.append(RATE_LIMIT, values.0);
-            }
+        if let Some((heading, remaining, wait)) = self.unwritten {
+            let state = StateItem::new(heading.label, remaining, wait);
+            headers.append(RATE_LIMIT_POLICY, heading.policy.clone());
+            headers.append(RATE_LIMIT, value(state.as_ref()));
         }
-        if let Some(numbers) = self.legacy
-            && !has_less_left(headers, numbers[1])
-        {
-            for (name, number) in LEGACY.into_iter().zip(*numbers) {
-                headers.insert(name, number.into());
-            }
+        if let Some(written) = self.written {
+            written.apply(headers);
         }
         if let Some(wait) = self.retry_after {
-            headers.insert(RETRY_AFTER, whole_seconds(wait).max(1).into());
+            seldom(move || _ = headers.insert(RETRY_AFTER, whole_seconds(wait).max(1).into()));
+        }
+    }
+}
+
+impl Written {
+    #[cold]
+    #[inline(never)]
+    fn apply(self: Box<Self>, headers: &mut HeaderMap) {
+        if let Some((policy, state)) = self.standard {
+            headers.append(RATE_LIMIT_POLICY, policy);
+            headers.append(RATE_LIMIT, state);
+        }
+        if let Some(numbers) = self.legacy.filter(|it| !has_less_left(headers, it[1])) {
+            for (name, number) in LEGACY.into_iter().zip(numbers) {
+                headers.insert(name, number.into());
+            }
         }
     }
 }

@@ -21,3 +21,11 @@ pub use self::retry_after::parse_retry_after;
 
 /// By default, a server's `Retry-After` is believed up to this.
 pub(crate) const DEFAULT_MAX_PAUSE: std::time::Duration = std::time::Duration::from_secs(86_400);
+
+/// Runs `work` in a function of its own, away from the code of the common request. Under a
+/// framework that code barely fits the processor's instruction cache.
+#[cold]
+#[inline(never)]
+pub(crate) fn seldom<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}

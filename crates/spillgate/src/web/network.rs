@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use foldhash::HashMap;
 
-use super::Address;
 use super::translated::{Translated, ipv4_behind, translated};
+use super::{Address, seldom};
 use crate::{Error, Key, KeySink};
 
 /// A range of addresses, written `10.0.0.0/8` or `2001:db8::/32`. A bare address is a range of one.
@@ -34,13 +34,23 @@ impl Network {
 
     #[inline(always)]
     pub(crate) fn of_client_at(address: Address, ipv6_prefix: u8) -> Self {
-        let (first, prefix) = match address.ipv4().is_none().then(|| translated(address)) {
-            None => (address, 32),
-            Some(None) => (address, ipv6_prefix),
-            Some(Some(Translated::Public(ipv4))) => (ipv4, 32),
-            Some(Some(Translated::Other(first, prefix))) => (first, prefix),
-        };
-        Self::around(first, prefix)
+        match address.ipv4() {
+            Some(_) => Self {
+                first: address,
+                prefix: 32,
+            },
+            None => Self::of_ipv6_client(address, ipv6_prefix),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn of_ipv6_client(address: Address, ipv6_prefix: u8) -> Self {
+        match translated(address) {
+            None => Self::around(address, ipv6_prefix),
+            Some(Translated::Public(ipv4)) => Self::around(ipv4, 32),
+            Some(Translated::Other(first, prefix)) => Self::around(first, prefix),
+        }
     }
 
     /// The client that a key written as this network means, if it means one.
@@ -174,7 +184,7 @@ pub(crate) struct NetworkSet {
 impl NetworkSet {
     #[inline(always)]
     pub(crate) fn contains(&self, address: Address) -> bool {
-        !self.list.is_empty() && self.map.covering(address).next().is_some()
+        !self.list.is_empty() && seldom(move || self.map.covering(address).next().is_some())
     }
 
     /// As [`contains`](Self::contains), but an IPv4 client is found however it arrives. That is for

@@ -229,6 +229,7 @@ fn split_authority(target: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// `text` up to the first `stop`, or all of it.
+#[inline]
 pub(crate) fn before(stop: u8, text: &[u8]) -> &[u8] {
     text.split(|&b| b == stop).next().unwrap_or(text)
 }

@@ -58,10 +58,12 @@ fn digits(number: u64) -> (u128, usize) {
     if number < 100_000_000 {
         return unpadded(eight_digits(number));
     }
-    let number = number.min(Limit::MAX_COUNT);
-    let (high, count) = unpadded(eight_digits(number / 100_000_000));
-    let low = u128::from(eight_digits(number % 100_000_000) | ZEROS);
-    (high | low << (8 * count), count + 8)
+    super::seldom(move || {
+        let number = number.min(Limit::MAX_COUNT);
+        let (high, count) = unpadded(eight_digits(number / 100_000_000));
+        let low = u128::from(eight_digits(number % 100_000_000) | ZEROS);
+        (high | low << (8 * count), count + 8)
+    })
 }
 
 /// Splits the number into halves, quarters and digits, all of a kind with one multiplication.

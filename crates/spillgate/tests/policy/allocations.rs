@@ -84,7 +84,12 @@ fn the_layer_allocates_only_its_header_unless_asked_for_the_decision() {
         Ok::<_, std::convert::Infallible>(response)
     });
     let plain = RateLimitLayer::from(Site::with_rule("limit = '100/s'").gate);
-    for (layer, expected) in [(plain.clone(), 1), (plain.with_decision_extension(), 2)] {
+    let limit = "50/s".parse().unwrap();
+    for (layer, expected) in [
+        (plain.clone(), 1),
+        (plain.clone().with_limit(move |_| Some(limit)), 1),
+        (plain.with_decision_extension(), 2),
+    ] {
         let mut requests = Vec::from_iter((0..2).map(|_| {
             let mut request = crate::layer::get_from(1, "/");
             request.headers_mut().reserve(4);

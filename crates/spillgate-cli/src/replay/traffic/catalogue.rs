@@ -1,27 +1,13 @@
 //! The kinds of request in a log, and the clients of each rule.
 
-use spillgate::policy::{Policy, Standing};
+use spillgate::policy::Policy;
 
+use super::Charge;
 use super::interner::{Interner, Texts};
 use super::matcher::{BY_ADDRESS, KEPT_SPACE, Matcher, NO_KEY};
 
 /// Joins the parts of a key. It is escaped within them.
 pub const PART_SEPARATOR: char = '\x1f';
-
-/// What one kind of request asks of one rule.
-#[derive(Clone, Copy)]
-pub struct Charge {
-    pub cost: u64,
-    pub rule: u32,
-    /// Counted from 0 within the rule.
-    pub client: u32,
-    /// 0 for none.
-    plan: u32,
-    pub standing: Standing,
-    pub has_parts: bool,
-    /// Whether the request came without the rule's key, and so is counted by address.
-    pub lacks_key: bool,
-}
 
 /// [`Kinds`], while logs are still being read.
 #[derive(Default)]
@@ -30,7 +16,6 @@ pub struct Catalogue {
     bounds: Vec<u32>,
     charges: Vec<Charge>,
     clients: Vec<Interner>,
-    plans: Interner,
 }
 
 impl Catalogue {
@@ -53,19 +38,9 @@ impl Catalogue {
 
     #[cold]
     fn add_kind(&mut self, signature: &[u8], matcher: &mut Matcher<'_>) -> anyhow::Result<()> {
-        matcher.expand(signature, |met| {
-            self.charges.push(Charge {
-                cost: met.cost,
-                rule: met.rule as u32,
-                client: self.clients[met.rule].intern(met.key)?.0,
-                plan: match met.plan {
-                    [] => 0,
-                    name => self.plans.intern(name)?.0 + 1,
-                },
-                standing: met.standing,
-                has_parts: met.key.contains(&(PART_SEPARATOR as u8)),
-                lacks_key: met.lacks_key,
-            });
+        matcher.expand(signature, |mut charge, key| {
+            charge.client = self.clients[charge.rule as usize].intern(key)?.0;
+            self.charges.push(charge);
             Ok(())
         })?;
         self.bounds.push(self.charges.len().try_into()?);
@@ -78,7 +53,6 @@ impl Catalogue {
             bounds: (!has_one_each).then_some(self.bounds),
             charges: self.charges,
             clients: self.clients.into_iter().map(Interner::into_texts).collect(),
-            plans: self.plans.into_texts(),
         }
     }
 }
@@ -89,7 +63,6 @@ pub struct Kinds {
     charges: Vec<Charge>,
     /// For each rule.
     clients: Vec<Texts>,
-    plans: Texts,
 }
 
 impl Kinds {
@@ -145,10 +118,5 @@ impl Kinds {
     pub fn is_sent_by_client(&self, rule: usize, client: u32) -> bool {
         let key = self.key(rule, client);
         !key.starts_with(BY_ADDRESS) && key != "global" && key.as_bytes() != NO_KEY
-    }
-
-    #[inline]
-    pub fn plan(&self, charge: &Charge) -> Option<&str> {
-        charge.plan.checked_sub(1).map(|plan| self.plans.get(plan))
     }
 }

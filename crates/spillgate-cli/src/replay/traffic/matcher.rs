@@ -10,6 +10,7 @@ use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 use spillgate::policy::{HttpRequest, Match, Policy, Standing};
 
+use super::Charge;
 use super::catalogue::PART_SEPARATOR;
 use super::timeline::{put_number, take_number};
 use crate::replay::input::{Entry, Field, Wanted, address};
@@ -30,16 +31,6 @@ const STAND_IN: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 254);
 const STAND_IN_TEXT: &[u8] = b"255.255.255.254";
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-
-/// One rule of a signature.
-pub struct Met<'a> {
-    pub rule: usize,
-    pub standing: Standing,
-    pub lacks_key: bool,
-    pub cost: u64,
-    pub plan: &'a [u8],
-    pub key: &'a [u8],
-}
 
 /// What a log did not say, or said in a way that matters to the result.
 #[derive(Default)]
@@ -123,11 +114,11 @@ impl<'a> Matcher<'a> {
         out.extend_from_slice(client);
     }
 
-    /// Shows `visit` each rule of a signature.
+    /// Shows `visit` each charge of a signature, and the key for which its client is to stand.
     pub fn expand(
         &mut self,
         signature: &[u8],
-        mut visit: impl FnMut(Met<'_>) -> anyhow::Result<()>,
+        mut visit: impl FnMut(Charge, &[u8]) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut full = std::mem::take(&mut self.scratch);
         let mut rest = match signature {
@@ -150,15 +141,27 @@ impl<'a> Matcher<'a> {
                 let len = take_number(&mut rest) as usize;
                 rest.split_off(..len).unwrap_or_default()
             });
-            visit(Met {
-                rule: rule as usize,
+            let mut charge = Charge {
+                rule: rule as u32,
+                client: 0,
+                cost,
                 standing: [Standing::Counted, Standing::Exempt, Standing::Refusing]
                     [standing as usize],
                 lacks_key: lacks_key > 0,
-                cost,
-                plan,
-                key,
-            })?;
+                tier: 0,
+            };
+            // A key that the log gave, or a client's name, is not yet spelled as the rule would.
+            let mut spelled = KeyBytes::new();
+            if charge.standing == Standing::Counted {
+                let parts =
+                    SmallVec::<[_; 2]>::from_iter(str::from_utf8(key)?.split(PART_SEPARATOR));
+                let key = charge.look_up(self.policy, &parts, str::from_utf8(plan)?);
+                for (position, part) in key.parts().enumerate() {
+                    spelled.extend((position > 0).then_some(PART_SEPARATOR as u8));
+                    push_respelling_ipv6(&mut spelled, &part);
+                }
+            }
+            visit(charge, if spelled.is_empty() { key } else { &spelled })?;
         }
         self.scratch = full;
         Ok(())
@@ -280,6 +283,15 @@ impl<'a> Matcher<'a> {
 }
 
 type KeyBytes = SmallVec<[u8; 96]>;
+
+/// A store takes every spelling of an address for one key.
+fn push_respelling_ipv6(out: &mut KeyBytes, part: &[u8]) {
+    let address = || str::from_utf8(part).ok()?.parse::<IpAddr>().ok();
+    match part.contains(&b':').then(address).flatten() {
+        Some(address) => _ = write!(out, "{}", address.to_canonical()),
+        None => out.extend_from_slice(part),
+    }
+}
 
 fn put_text(out: &mut Vec<u8>, text: &[u8]) {
     put_number(out, text.len() as u64);

@@ -11,9 +11,11 @@ mod timeline;
 
 use std::sync::Mutex;
 
+/// What one kind of request asks of one rule.
+pub use spillgate::policy::Logged as Charge;
 use spillgate::policy::Policy;
 
-pub use self::catalogue::{Catalogue, Charge, Kinds, PART_SEPARATOR};
+pub use self::catalogue::{Catalogue, Kinds};
 pub use self::matcher::{Gaps, Matcher};
 pub use self::timeline::{Event, Run, Timeline};
 use super::input::{Entry, Unreadable};

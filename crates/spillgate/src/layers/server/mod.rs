@@ -18,7 +18,7 @@ use http::{Extensions, Response};
 pub use self::body::ResponseBody;
 use self::reply::Hook;
 pub use self::service::{RateLimit, ResponseFuture};
-use crate::policy::{Gate, Policy, Rule};
+use crate::policy::{ActivePolicy, Gate, Policy, Rule};
 use crate::web::{Address, Rejection};
 use crate::{AsyncLimiter, Limit, Limiter, Store};
 
@@ -59,6 +59,9 @@ type Read<T> = Option<Arc<dyn Fn(&Parts) -> T + Send + Sync>>;
 #[derive(Clone)]
 struct Shared {
     gate: Gate,
+    /// The gate's policy when the layer was made. Most are never reloaded, and using this one takes
+    /// no atomic operation.
+    first_policy: Arc<ActivePolicy>,
     /// `None` in most layers, so that one test skips them all.
     readers: Option<Readers>,
     reject: Option<Hook>,
@@ -189,6 +192,12 @@ impl RateLimitLayer {
         if let Some(ConnectInfo::<SocketAddr>(address)) = extensions.get() {
             return Some(address.ip().into());
         }
+        Self::other_peer(extensions)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn other_peer(extensions: &Extensions) -> Option<Address> {
         #[cfg(feature = "tonic")]
         if let Some(address) = (extensions.get::<tonic::transport::server::TcpConnectInfo>())
             .and_then(|info| info.remote_addr())
@@ -203,6 +212,7 @@ impl RateLimitLayer {
 impl From<Gate> for RateLimitLayer {
     fn from(gate: Gate) -> Self {
         let shared = Shared {
+            first_policy: gate.keep_current(),
             gate,
             readers: None,
             reject: None,

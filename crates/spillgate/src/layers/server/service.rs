@@ -2,12 +2,13 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 use std::task::{Context, Poll, ready};
 
 use axum::extract::OriginalUri;
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Extensions, HeaderMap, Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
@@ -15,20 +16,14 @@ use tower_service::Service;
 use super::reply::Reply;
 use super::{RateLimitLayer, Readers, ResponseBody, Shared};
 use crate::Error;
-use crate::policy::{Mode, Pending, Policy, Verdict};
-use crate::web::{Address, HttpRequest, RateLimitHeaders, Rejection};
+use crate::policy::{ActivePolicy, Current, Enforced, Mode, Pending, Policy, Verdict};
+use crate::web::{Address, HttpRequest, RateLimitHeaders, Rejection, seldom};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     inner: S,
     layer: RateLimitLayer,
-}
-
-impl<S> RateLimit<S> {
-    pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
-        Self { inner, layer }
-    }
 }
 
 /// What to do with the service's response, or the response to send in its place.
@@ -50,46 +45,80 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let shared = &self.layer.shared;
-        let mut caller = Caller {
-            peer: self.layer.peer_of(request.extensions()),
-            said: None,
-        };
-        let policy = match &shared.readers {
-            None => shared.gate.current(),
-            Some(readers) => {
-                let (head, body) = request.into_parts();
-                let limit = readers.limit.as_ref().and_then(|limit| limit(&head));
-                caller.said = Some(Said::by(readers, &head));
-                request = Request::from_parts(head, body);
-                match shared.gate.current_with(limit) {
-                    Ok(policy) => policy,
-                    Err(error) => {
-                        let reply = shared.reply(error.into(), None, request.headers());
-                        let state = State::after(Err(reply), &mut self.inner, request);
-                        return ResponseFuture { state };
-                    }
-                }
-            }
-        };
-        if policy.is_immediate {
-            let mut verdict = policy.blank_verdict();
-            let view = caller.view(&request, policy.policy());
-            let decided = policy.enforce_now(&view, Mode::Serve, &mut verdict);
-            let answer = shared.answer(decided, &mut verdict, &mut request);
-            let state = State::after(answer, &mut self.inner, request);
-            return ResponseFuture { state };
+        let (shared, peer) = (
+            &*self.layer.shared,
+            self.layer.peer_of(request.extensions()),
+        );
+        let is_reloaded = shared.first_policy.is_replaced.load(Acquire);
+        let later = is_reloaded.then(|| seldom(|| shared.gate.current()));
+        let policy = later.as_deref().unwrap_or(&shared.first_policy);
+        if shared.readers.is_some() || !policy.is_immediate {
+            return self.read_and_decide(peer, request);
         }
+        let answer = shared.decide_now(policy, &Caller { peer, said: None }, &mut request);
+        match answer {
+            Ok(report) => ResponseFuture {
+                state: State::Admitted {
+                    report,
+                    response: self.inner.call(request),
+                },
+            },
+            Err(reply) => ResponseFuture::rejected(reply, request),
+        }
+    }
+}
+
+impl<S> RateLimit<S> {
+    pub(super) fn new(inner: S, layer: RateLimitLayer) -> Self {
+        Self { inner, layer }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_and_decide<B>(
+        &mut self,
+        peer: Option<Address>,
+        request: Request<B>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>> + Clone,
+    {
+        let (shared, (head, body)) = (&*self.layer.shared, request.into_parts());
+        let readers = shared.readers.as_ref();
+        let limit = readers.and_then(|it| it.limit.as_ref()?(&head));
+        let said = readers.map(|it| Said::by(it, &head));
+        let (caller, mut request) = (Caller { peer, said }, Request::from_parts(head, body));
+        let answer = match shared.gate.current_with(limit) {
+            Ok(policy) if policy.is_immediate => shared.decide_now(&policy, &caller, &mut request),
+            Ok(policy) => return self.decide_later(policy, caller, request),
+            Err(error) => shared.answer(Err(error), &mut request),
+        };
+        ResponseFuture::after(answer, &mut self.inner, request)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn decide_later<B>(
+        &mut self,
+        policy: Current,
+        caller: Caller,
+        request: Request<B>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>> + Clone,
+    {
         let (head, body) = request.into_parts();
-        let (mut head, shared) = (Request::from_parts(head, ()), Arc::clone(shared));
+        let (mut head, shared) = (
+            Request::from_parts(head, ()),
+            Arc::clone(&self.layer.shared),
+        );
         // This instance is the one that was polled ready, so it goes with the request.
         let spare = self.inner.clone();
         let state = State::Deciding {
             decision: Box::pin(async move {
-                let mut verdict = policy.blank_verdict();
                 let view = caller.view(&head, policy.policy());
-                let decided = policy.enforce(&view, Mode::Serve, &mut verdict).await;
-                (shared.answer(decided, &mut verdict, &mut head), head)
+                let verdict = policy.decide_request(&view, Mode::Serve).await;
+                (shared.answer(verdict, &mut head), head)
             }),
             waiting: Some((std::mem::replace(&mut self.inner, spare), body)),
         };
@@ -125,12 +154,14 @@ impl Said {
 impl Caller {
     #[inline(always)]
     fn view<'a, B>(&'a self, request: &'a Request<B>, policy: &Policy) -> HttpRequest<'a> {
-        let mut view = HttpRequest::from_http(request, None);
+        let mut view = match policy.reads_beyond_path {
+            true => seldom(|| HttpRequest::from_http(request, None)),
+            false => HttpRequest::new(b"", b"").headers(request.headers()),
+        };
         view.peer = self.peer;
         // A nested router strips its prefix, but rules are written for the path that clients send.
-        if policy.matches_paths
-            && let Some(OriginalUri(uri)) = request.extensions().get()
-        {
+        if policy.matches_paths {
+            let uri = (request.extensions().get()).map_or(request.uri(), |OriginalUri(uri)| uri);
             view.path = uri.path().as_bytes();
         }
         if let Some(said) = &self.said {
@@ -145,38 +176,33 @@ impl Caller {
 
 impl Shared {
     #[inline(always)]
-    fn answer<B>(
+    fn decide_now<B>(
         &self,
-        decided: Result<(), Error>,
-        verdict: &mut Verdict<'_>,
+        policy: &ActivePolicy,
+        caller: &Caller,
         request: &mut Request<B>,
     ) -> Answer {
-        if decided.is_err() || !verdict.is_allowed() {
-            return Err(self.reject(decided, verdict, request.headers()));
+        match policy.enforce_now(&caller.view(request, policy.policy()), Mode::Serve) {
+            Enforced::Briefly(checked) if checked.decision.is_allowed() && !self.shows_decision => {
+                Ok(Report::Headers(checked.headers()))
+            }
+            enforced => seldom(move || self.answer(enforced.in_full(), request)),
         }
-        if self.shows_decision {
-            show_decision(verdict, request.extensions_mut());
+    }
+
+    fn answer<B>(&self, verdict: Result<Verdict<'_>, Error>, request: &mut Request<B>) -> Answer {
+        let headers = request.headers();
+        let mut verdict = verdict.map_err(|error| self.reply(error.into(), None, headers))?;
+        if let Some(rejection) = verdict.rejection() {
+            return Err(self.reply(rejection, Some(&verdict), headers));
+        }
+        if let Some(decision) = self.shows_decision.then(|| verdict.decision()).flatten() {
+            request.extensions_mut().insert(decision);
         }
         Ok(match verdict.pending.take() {
             None => Report::Headers(verdict.headers()),
             pending => Report::Pending(pending),
         })
-    }
-
-    #[inline(never)]
-    fn reject(
-        &self,
-        decided: Result<(), Error>,
-        verdict: &Verdict<'_>,
-        request: &HeaderMap,
-    ) -> Box<Reply> {
-        match decided {
-            Ok(()) => {
-                let rejection = verdict.rejection().expect("the request was not allowed");
-                self.reply(rejection, Some(verdict), request)
-            }
-            Err(error) => self.reply(error.into(), None, request),
-        }
     }
 
     fn reply(
@@ -192,13 +218,6 @@ impl Shared {
                 Reply::ForHook(Arc::clone(hook), rejection, rule.cloned())
             }
         })
-    }
-}
-
-#[inline(never)]
-fn show_decision(verdict: &Verdict<'_>, extensions: &mut Extensions) {
-    if let Some(decision) = verdict.decision() {
-        extensions.insert(decision);
     }
 }
 
@@ -246,26 +265,33 @@ enum Report {
     Pending(Option<Box<Pending>>),
 }
 
-impl<S: Service<Request<B>>, B> State<S, B> {
+impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     #[inline(always)]
     fn after(answer: Answer, service: &mut S, request: Request<B>) -> Self {
         match answer {
-            Ok(report) => Self::Admitted {
-                response: service.call(request),
-                report,
+            Ok(report) => Self {
+                state: State::Admitted {
+                    response: service.call(request),
+                    report,
+                },
             },
-            Err(mut reply) => {
-                if matches!(*reply, Reply::ForHook(..)) {
-                    reply.show_to_hook(request.into_parts().0);
-                }
-                Self::Rejected { reply }
-            }
+            Err(reply) => Self::rejected(reply, request),
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn rejected(mut reply: Box<Reply>, request: Request<B>) -> Self {
+        reply.show_to_hook(request.into_parts().0);
+        Self {
+            state: State::Rejected { reply },
+        }
+    }
+
+    #[cold]
     #[inline(never)]
     fn poll_decision(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        if let Projected::Deciding { decision, waiting } = self.as_mut().project() {
+        if let Projected::Deciding { decision, waiting } = self.as_mut().project().state.project() {
             let (answer, head) = ready!(decision.as_mut().poll(cx));
             let (mut service, body) = waiting.take().expect("a decision comes once");
             self.set(Self::after(answer, &mut service, head.map(|()| body)));
@@ -282,11 +308,11 @@ where
     type Output = Result<Response<ResponseBody<R>>, S::Error>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.project().state;
-        if matches!(*state, State::Deciding { .. }) {
-            ready!(state.as_mut().poll_decision(cx));
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if matches!(self.state, State::Deciding { .. }) {
+            ready!(self.as_mut().poll_decision(cx));
         }
+        let mut state = self.project().state;
         if let Projected::Admitted { response, report } = state.as_mut().project() {
             let mut response = ready!(response.poll(cx))?;
             let headers = response.headers_mut();
@@ -310,6 +336,7 @@ where
     S: Service<Request<B>, Response = Response<R>>,
     R: Body<Data = Bytes> + Send + 'static,
 {
+    #[cold]
     #[inline(never)]
     fn settling(pending: Box<Pending>, mut response: Response<R>) -> Self {
         let (status, has_body) = (response.status(), !response.body().is_end_stream());
@@ -324,7 +351,8 @@ where
     }
 
     /// Polls a state in which the service has no more part.
-    #[inline]
+    #[cold]
+    #[inline(never)]
     fn poll_own_answer(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use foldhash::HashMap;
 
 use super::ActivePolicy;
-use crate::{Error, Limit, Store};
+use crate::{Error, Limit};
 
 /// Usage is in the store, so forgetting the copies loses only the work of making them again.
 const MOST_KEPT: usize = 1024;
@@ -20,7 +20,6 @@ impl CustomLimits {
     pub fn policy_with(
         &self,
         policy: &ActivePolicy,
-        store: &Store,
         limit: Limit,
     ) -> Result<Arc<ActivePolicy>, Error> {
         let known = self.0.read().unwrap_or_else(PoisonError::into_inner);
@@ -35,12 +34,8 @@ impl CustomLimits {
             let warn = |error: &Error| policy.lasting.warnings.undecidable(error);
             *first = Arc::new(changed.inspect_err(warn)?);
         }
-        let copy = Arc::new(ActivePolicy::of_rules(
-            Arc::clone(&policy.policy),
-            rules,
-            store,
-            Arc::clone(&policy.lasting),
-        ));
+        let copy = ActivePolicy::of_rules(Arc::clone(&policy.policy), rules, &policy.lasting);
+        let copy = Arc::new(copy);
         let mut known = self.0.write().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= MOST_KEPT {
             known.clear();

@@ -3,12 +3,11 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::number::Number;
-use super::{ActivePolicy, Admitted, Mode};
+use super::{ActivePolicy, Admitted, Lasting, Mode};
 use crate::Store;
 use crate::policy::counts::RejectionWatcher;
 use crate::policy::rules::Policy;
@@ -24,11 +23,9 @@ pub struct Gate {
 
 struct Inner {
     active: ArcSwap<ActivePolicy>,
-    store: Store,
+    lasting: Arc<Lasting>,
     /// Makes each reload compare itself with the one before. Decisions never take it.
     reloading: Mutex<()>,
-    /// Taken when the gate first has a limit with no name.
-    number: OnceLock<Number>,
 }
 
 impl Gate {
@@ -38,16 +35,10 @@ impl Gate {
     /// [`Limit`](crate::Limit) has no name, so each gate that is made from one counts apart. Across
     /// nodes, the first such gate shares with the first, the second with the second, and so on.
     pub fn new(policy: Policy, store: Store) -> Self {
-        let number = OnceLock::new();
-        let unnamed = |limit| {
-            number
-                .get_or_init(|| Number::take(&store, limit))
-                .usage_name()
-        };
+        let lasting = Lasting::on(store);
         let inner = Inner {
-            active: ArcSwap::from_pointee(ActivePolicy::new(policy, &store, unnamed, None)),
-            number,
-            store,
+            active: ArcSwap::from_pointee(ActivePolicy::new(policy, &lasting, None)),
+            lasting,
             reloading: Mutex::new(()),
         };
         Self {
@@ -59,6 +50,12 @@ impl Gate {
     #[inline]
     pub fn current(&self) -> Current {
         Current(self.inner.active.load())
+    }
+
+    /// As [`current`](Self::current), to be kept.
+    #[cfg(feature = "tower")]
+    pub(crate) fn keep_current(&self) -> Arc<ActivePolicy> {
+        self.inner.active.load_full()
     }
 
     /// As [`current`](Self::current), with a request's own `limit` in the first rule. With none, a
@@ -76,7 +73,7 @@ impl Gate {
         let Some(limit) = custom else {
             return Ok(current);
         };
-        let copy = (current.custom_limits).policy_with(&current, self.store(), limit)?;
+        let copy = (current.custom_limits).policy_with(&current, limit)?;
         Ok(Current(Guard::from_inner(copy)))
     }
 
@@ -122,14 +119,9 @@ impl Gate {
             .unwrap_or_else(PoisonError::into_inner);
         let old = inner.active.load_full();
         let changes = Changes::between(old.policy(), &policy);
-        let unnamed = |limit| {
-            (inner
-                .number
-                .get_or_init(|| Number::take(&inner.store, limit)))
-            .usage_name()
-        };
-        let new = ActivePolicy::new(policy, &inner.store, unnamed, Some(&old));
+        let new = ActivePolicy::new(policy, &inner.lasting, Some(&old));
         inner.active.store(new.into());
+        old.is_replaced.store(true, Ordering::Release);
         changes
     }
 
@@ -139,18 +131,18 @@ impl Gate {
     ///
     /// If the gate has a watcher already.
     pub fn watch_rejections(&self, watcher: impl RejectionWatcher) {
-        let was_free = self.current().lasting.watcher.set(Box::new(watcher));
+        let was_free = self.inner.lasting.watcher.set(Box::new(watcher));
         assert!(was_free.is_ok(), "a gate has one watcher");
     }
 
     /// How many requests are waiting for their turn.
     pub fn held(&self) -> usize {
-        self.current().lasting.held.load(Ordering::Relaxed)
+        self.inner.lasting.held.load(Ordering::Relaxed)
     }
 
     /// Where usage is kept.
     pub fn store(&self) -> &Store {
-        &self.inner.store
+        &self.inner.lasting.store
     }
 }
 

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::shortcut::{Check, Reach};
 use super::{ActivePolicy, Mode};
 use crate::Error;
 use crate::limiter::MAX_REQUESTS;
 use crate::policy::active::ActiveRule;
-use crate::policy::matching::{Call, Hits, Logged, Match, each_match_of_descriptor};
+use crate::policy::matching::{Call, Hits, Logged, Match, Standing, each_match_of_descriptor};
 use crate::policy::rules::descriptors::DescriptorEntry;
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::Tier;
@@ -34,6 +35,33 @@ pub(crate) trait Input<'e> {
         visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
     ) -> Result<(), Unfit>;
 
+    /// How many calls or descriptors it has.
+    fn size(&self) -> usize {
+        1
+    }
+
+    /// Its match, if it has just one and the shortcut can take that.
+    #[inline(always)]
+    fn only_check(&self, policy: &'e ActivePolicy, mode: Mode) -> Option<Check<'e>> {
+        if self.size() > 1
+            || self.only_reports()
+            || !policy.lasting.store.is_memory() && policy.shortcut == Reach::None
+        {
+            return None;
+        }
+        let (mut check, mut is_first) = (None, true);
+        let matched = self.each_match(policy, mode, |rule, met| {
+            check = is_first.then(|| Check::of_match(rule, met, mode)).flatten();
+            is_first = false;
+        });
+        matched.ok().and(check)
+    }
+
+    /// Whether the caller lets the request pass whatever the verdict.
+    fn only_reports(&self) -> bool {
+        false
+    }
+
     /// The HTTP request, if that is what it is.
     fn as_request(&self) -> Option<&HttpRequest<'_>> {
         None
@@ -48,13 +76,13 @@ impl<'e> Input<'e> for HttpRequest<'_> {
         _: Mode,
         mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
     ) -> Result<(), Unfit> {
-        let matched = Match::each(
-            &policy.policy,
-            self,
-            #[inline(always)]
-            |met| visit(&policy.rules[met.index], met),
-        );
-        matched.map_err(Unfit::Refused)
+        let visit = |met: &Match<'_>| visit(&policy.rules[met.index], met);
+        Match::each(&policy.policy, self, visit).map_err(Unfit::Refused)
+    }
+
+    #[inline(always)]
+    fn only_check(&self, policy: &'e ActivePolicy, mode: Mode) -> Option<Check<'e>> {
+        Check::of_request(policy, self, mode)
     }
 
     #[inline(always)]
@@ -91,20 +119,35 @@ impl<'e, K: AsRef<str>> Input<'e> for [Call<'_, K>] {
         }
         Ok(())
     }
+
+    fn size(&self) -> usize {
+        self.len()
+    }
 }
 
-impl<'e> Input<'e> for [Logged<'_>] {
-    #[inline(always)]
+/// With the request's own cost, if the log gave one.
+impl<'e> Input<'e> for (&[Logged], Option<u64>) {
     fn each_match(
         &self,
         policy: &'e ActivePolicy,
         _: Mode,
         mut visit: impl FnMut(&'e Arc<ActiveRule>, &Match<'_>),
     ) -> Result<(), Unfit> {
-        for logged in self {
-            visit(&policy.rules[logged.rule], &logged.resolve(&policy.policy));
+        for logged in self.0 {
+            let met = logged.resolve(&policy.policy, self.1);
+            visit(&policy.rules[met.index], &met);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn only_check(&self, policy: &'e ActivePolicy, mode: Mode) -> Option<Check<'e>> {
+        let ([only], cost) = *self else { return None };
+        let (rule, cost) = (&policy.rules[only.rule as usize], cost.unwrap_or(only.cost));
+        match only.standing {
+            Standing::Counted => Check::new(rule, only.tier as usize, only.client, cost, mode),
+            _ => None,
+        }
     }
 }
 
@@ -176,5 +219,13 @@ impl<'e, E: DescriptorEntry> Input<'e> for EnvoyCall<'e, E> {
             }
         }
         Ok(())
+    }
+
+    fn size(&self) -> usize {
+        self.descriptors.len()
+    }
+
+    fn only_reports(&self) -> bool {
+        self.only_reports
     }
 }

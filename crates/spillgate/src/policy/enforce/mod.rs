@@ -8,10 +8,11 @@ mod gate;
 mod input;
 mod mode;
 mod number;
+mod shortcut;
 mod steps;
 mod verdict;
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ pub use self::gate::{Changes, Current, Gate};
 pub use self::input::{Descriptor, EnvoyCall};
 use self::input::{Input, Unfit};
 pub use self::mode::Mode;
+use self::number::Number;
+pub use self::shortcut::Enforced;
 use self::steps::Asks;
 pub use self::verdict::{RuleVerdict, Verdict};
 use super::active::ActiveRule;
@@ -31,8 +34,10 @@ use super::rules::rule::{Rule, Tier};
 use super::rules::words::quoted;
 use super::settle::{self, Settlement, Tickets};
 use super::warnings::{self, Warnings};
+use crate::clock::block_on;
 use crate::web::HttpRequest;
-use crate::{Decision, Error, Limit, Store, limiter};
+use crate::web::seldom;
+use crate::{Decision, Error, Store, limiter};
 
 /// A policy in force on a store. [`Gate::current`] lends it.
 ///
@@ -41,7 +46,9 @@ pub struct ActivePolicy {
     policy: Arc<Policy>,
     rules: Vec<Arc<ActiveRule>>,
     lasting: Arc<Lasting>,
-    tickets: Tickets,
+    shortcut: shortcut::Reach,
+    /// A reload has put another in its place.
+    pub(crate) is_replaced: AtomicBool,
     /// No decision ever has to wait: neither for a store, nor for a turn.
     #[cfg(feature = "tower")]
     pub(crate) is_immediate: bool,
@@ -50,55 +57,69 @@ pub struct ActivePolicy {
 }
 
 /// What one policy hands on to the next.
-#[derive(Default)]
 struct Lasting {
+    store: Store,
+    tickets: Tickets,
+    /// Taken when a policy first has a limit with no name.
+    number: OnceLock<Number>,
     held: AtomicUsize,
     warnings: Warnings,
     watcher: OnceLock<Box<dyn RejectionWatcher>>,
 }
 
+impl Lasting {
+    fn on(store: Store) -> Arc<Self> {
+        Arc::new(Self {
+            tickets: Tickets::new(&store),
+            store,
+            number: OnceLock::new(),
+            held: AtomicUsize::new(0),
+            warnings: Warnings::default(),
+            watcher: OnceLock::new(),
+        })
+    }
+
+    /// The watcher, if it wants to see the key that has just been rejected.
+    fn curious_watcher(&self) -> Option<&dyn RejectionWatcher> {
+        self.watcher
+            .get()
+            .map(|it| &**it)
+            .filter(|it| it.wants_key())
+    }
+}
+
 impl ActivePolicy {
-    /// A rule that has no name of its own keeps its usage under `unnamed`.
-    fn new(
-        policy: Policy,
-        store: &Store,
-        unnamed: impl Fn(Limit) -> String,
-        before: Option<&Self>,
-    ) -> Self {
+    fn new(policy: Policy, lasting: &Arc<Lasting>, before: Option<&Self>) -> Self {
         let policy = Arc::new(policy);
         let activate = |(index, rule): (usize, &Rule)| {
             let old =
                 before.and_then(|it| Some(&it.rules[*it.policy.position_by_name.get(&rule.name)?]));
             let tallies = old.map_or_else(Arc::default, |old| Arc::clone(&old.tallies));
             let usage = if rule.is_unnamed {
-                &unnamed(rule.limits()[0])
+                let take = || Number::take(&lasting.store, rule.limits()[0]);
+                &lasting.number.get_or_init(take).usage_name()
             } else {
                 &rule.name
             };
-            let new = ActiveRule::new(&policy, index, store, usage, tallies);
+            let new = ActiveRule::new(&policy, index, &lasting.store, usage, tallies);
             old.inspect(|old| old.hand_waiters_to(&new));
             Arc::new(new)
         };
         let rules = Vec::from_iter(policy.rules.iter().enumerate().map(activate));
-        let lasting = before.map_or_else(Arc::default, |before| Arc::clone(&before.lasting));
-        Self::of_rules(policy, rules, store, lasting)
+        Self::of_rules(policy, rules, lasting)
     }
 
-    fn of_rules(
-        policy: Arc<Policy>,
-        rules: Vec<Arc<ActiveRule>>,
-        store: &Store,
-        lasting: Arc<Lasting>,
-    ) -> Self {
+    fn of_rules(policy: Arc<Policy>, rules: Vec<Arc<ActiveRule>>, lasting: &Arc<Lasting>) -> Self {
         Self {
             #[cfg(feature = "tower")]
             custom_limits: custom_limits::CustomLimits::default(),
             #[cfg(feature = "tower")]
-            is_immediate: store.is_memory()
+            is_immediate: lasting.store.is_memory()
                 && !rules.iter().flat_map(|it| &it.tiers).any(|it| it.may_hold),
+            shortcut: shortcut::Reach::of(&rules),
+            is_replaced: AtomicBool::new(false),
             rules,
-            tickets: Tickets::new(store),
-            lasting,
+            lasting: Arc::clone(lasting),
             policy,
         }
     }
@@ -125,40 +146,22 @@ impl ActivePolicy {
         request: &HttpRequest<'_>,
         mode: Mode,
     ) -> impl Future<Output = Result<Verdict<'_>, Error>> {
-        self.verdict_on(request, mode, false)
+        self.enforce(request, mode)
     }
 
+    /// Decides any input.
     #[inline]
-    async fn verdict_on<'e>(
+    async fn enforce<'e>(
         &'e self,
         input: &(impl Input<'e> + ?Sized),
         mode: Mode,
-        only_reports: bool,
     ) -> Result<Verdict<'e>, Error> {
-        let mut verdict = self.blank_verdict();
-        verdict.only_reports = only_reports;
-        self.enforce(input, mode, &mut verdict).await?;
-        Ok(verdict)
-    }
-
-    #[inline(always)]
-    pub(crate) fn blank_verdict(&self) -> Verdict<'_> {
-        Verdict::new(self.policy.settings.headers)
-    }
-
-    /// Fills in a blank verdict, which the caller lends because moving one costs as much as a check.
-    #[inline(always)]
-    pub(crate) async fn enforce<'e>(
-        &'e self,
-        input: &(impl Input<'e> + ?Sized),
-        mode: Mode,
-        verdict: &mut Verdict<'e>,
-    ) -> Result<(), Error> {
-        let mut asks = Asks::new(mode);
-        if !self.begin(input, &mut asks, verdict)? {
-            self.finish(input, &asks, verdict).await?;
+        if let Some(checked) = shortcut::check(self, input, mode) {
+            return Ok(checked.into());
         }
-        Ok(())
+        let mut asks = Asks::new(self, mode, input.size());
+        self.decide_in_full(input, &mut asks).await?;
+        Ok(asks.verdict)
     }
 
     /// [`enforce`](Self::enforce) outside a future, where neither a store nor a turn is waited for.
@@ -167,83 +170,66 @@ impl ActivePolicy {
         &'e self,
         input: &(impl Input<'e> + ?Sized),
         mode: Mode,
-        verdict: &mut Verdict<'e>,
+    ) -> Enforced<'e> {
+        match shortcut::check(self, input, mode) {
+            Some(checked) => Enforced::Briefly(checked),
+            None => Enforced::InFull(seldom(move || {
+                let mut asks = Asks::new(self, mode, input.size());
+                block_on(self.decide_in_full(input, &mut asks)).map(|()| asks.verdict)
+            })),
+        }
+    }
+
+    /// Lists the input's matches, decides them, and counts the outcomes.
+    async fn decide_in_full<'e>(
+        &'e self,
+        input: &(impl Input<'e> + ?Sized),
+        asks: &mut Asks<'e>,
     ) -> Result<(), Error> {
-        let mut asks = Asks::new(mode);
-        if !self.begin(input, &mut asks, verdict)? {
-            crate::clock::block_on(self.finish(input, &asks, verdict))?;
+        let (mode, request, mut lacks_key) = (asks.mode, input.as_request(), false);
+        let matched = input.each_match(self, mode, |rule, met| {
+            if met.lacks_key && mode != Mode::Peek {
+                lacks_key = true;
+                warnings::missing_key(&rule.tallies.missing_key, met.rule);
+            }
+            asks.add(rule, met, request.is_some());
+        });
+        match matched {
+            Ok(()) => {}
+            Err(Unfit::Refused(refusal)) => asks.verdict.refusal = Some((refusal, None)),
+            Err(Unfit::Invalid(error)) => return Err(error),
+        }
+        asks.verdict.only_reports = input.only_reports();
+        let warnings = &self.lasting.warnings;
+        if asks.verdict.refusal.is_none() {
+            let warn = |error: &Error| _ = request.inspect(|_| warnings.undecidable(error));
+            asks.decide().await.inspect_err(warn)?;
+        }
+        if mode != Mode::Peek {
+            if let Some(request) = request {
+                self.watch_peer(request, lacks_key);
+                (asks.verdict.refusal()).inspect(|refusal| warnings.refused(*refusal));
+            }
+            self.count(input, mode, &asks.verdict);
         }
         Ok(())
     }
 
-    /// Lists the input's matches. Returns whether the verdict is already complete.
     #[inline(always)]
-    fn begin<'e>(
-        &'e self,
-        input: &(impl Input<'e> + ?Sized),
-        asks: &mut Asks<'e>,
-        verdict: &mut Verdict<'e>,
-    ) -> Result<bool, Error> {
-        let (mode, request, mut lacks_key) = (asks.mode, input.as_request(), false);
-        let matched = input.each_match(
-            self,
-            mode,
-            #[inline(always)]
-            |rule, met| {
-                if met.lacks_key && mode != Mode::Peek {
-                    lacks_key = true;
-                    warnings::missing_key(&rule.tallies.missing_key, met.rule);
-                }
-                asks.add(rule, met, request.is_some(), verdict);
-            },
-        );
-        match matched {
-            Ok(()) => {}
-            Err(Unfit::Refused(refusal)) => verdict.refusal = Some((refusal, None)),
-            Err(Unfit::Invalid(error)) => return Err(error),
+    fn watch_peer(&self, request: &HttpRequest<'_>, lacks_key: bool) {
+        if lacks_key || self.policy.enforced_needs.address {
+            self.lasting.warnings.watch_peer(&self.policy, request);
         }
-        let warnings = &self.lasting.warnings;
-        if let Some(request) = request.filter(|_| mode != Mode::Peek) {
-            if lacks_key || self.policy.enforced_needs.address {
-                warnings.watch_peer(&self.policy, request);
-            }
-            if let Some(refusal) = verdict.refusal() {
-                warnings.refused(refusal);
-            }
-        }
-        let is_complete = verdict.refusal.is_some() || asks.decide_at_once(verdict);
-        if is_complete && mode != Mode::Peek {
-            self.count(input, mode, verdict);
-        }
-        Ok(is_complete)
-    }
-
-    async fn finish<'e>(
-        &'e self,
-        input: &(impl Input<'e> + ?Sized),
-        asks: &Asks<'e>,
-        verdict: &mut Verdict<'e>,
-    ) -> Result<(), Error> {
-        let decided = asks.decide(self, verdict).await;
-        match &decided {
-            Ok(()) if asks.mode != Mode::Peek => self.count(input, asks.mode, verdict),
-            Err(error) if input.as_request().is_some() => self.lasting.warnings.undecidable(error),
-            _ => {}
-        }
-        decided
     }
 
     /// Counts each rule's outcome, and shows rejected keys to whoever watches.
-    #[inline(always)]
     fn count<'e>(&'e self, input: &(impl Input<'e> + ?Sized), mode: Mode, verdict: &Verdict<'e>) {
         let mut to_show = Vec::new();
-        // Giving units back is no decision.
-        for (position, met) in verdict
-            .met
-            .iter()
-            .enumerate()
-            .filter(|(_, met)| met.charge != Charge::Refund)
-        {
+        for (position, met) in verdict.met.iter().enumerate() {
+            // Giving units back is no decision.
+            if met.charge == Charge::Refund {
+                continue;
+            }
             let (outcome, decisions) = (verdict.outcome_of(met), verdict.decisions_of(met));
             (met.rule.tallies).add(outcome, decisions.iter().any(Decision::is_degraded));
             if outcome == Outcome::ShadowRejected && met.rule.is_shadow {
@@ -252,29 +238,19 @@ impl ActivePolicy {
             // A request that was refused has no key to show.
             if matches!(outcome, Outcome::Rejected | Outcome::ShadowRejected)
                 && !decisions.is_empty()
-                && self.lasting.watcher.get().is_some_and(|it| it.wants_key())
             {
-                to_show.push(position);
+                to_show.extend(self.lasting.curious_watcher().map(|it| (position, it)));
             }
         }
         if !to_show.is_empty() {
-            self.show(input, mode, &to_show);
+            let (mut to_show, mut position) = (to_show.into_iter().peekable(), 0);
+            let _ = input.each_match(self, mode, |_, met| {
+                if let Some((_, watcher)) = to_show.next_if(|(at, _)| *at == position) {
+                    watcher.rejected(met.rule, &met.key);
+                }
+                position += 1;
+            });
         }
-    }
-
-    #[cold]
-    fn show<'e>(&'e self, input: &(impl Input<'e> + ?Sized), mode: Mode, mut positions: &[usize]) {
-        let mut position = 0;
-        let _ = input.each_match(self, mode, |_, met| {
-            if let (Some(watcher), Some(rest)) = (
-                self.lasting.watcher.get(),
-                positions.strip_prefix(&[position]),
-            ) {
-                watcher.rejected(met.rule, &met.key);
-                positions = rest;
-            }
-            position += 1;
-        });
     }
 }
 
@@ -286,26 +262,21 @@ impl ActivePolicy {
     /// # Errors
     ///
     /// If the store fails. Also, with nothing charged, on an unknown rule or plan, an empty key, a
-    /// cost above [`Limit::MAX_COUNT`], two leaky buckets, over 64 limits, or a rule that
+    /// cost above [`Limit::MAX_COUNT`](crate::Limit::MAX_COUNT), two leaky buckets, over 64 limits, or a rule that
     /// [needs a ticket](Rule::needs_ticket).
     pub fn decide<K: AsRef<str>>(
         &self,
         calls: &[Call<'_, K>],
         mode: Mode,
     ) -> impl Future<Output = Result<Verdict<'_>, Error>> {
-        self.verdict_on(calls, mode, false)
+        self.enforce(calls, mode)
     }
 
     /// Decides a request from a log, on a memory store. It reports any delay, and does not wait.
-    ///
-    /// # Errors
-    ///
-    /// If the request meets two leaky buckets or over 64 limits.
+    /// `cost` is the request's own, if the log gave one.
     #[inline(always)]
-    pub fn decide_logged(&self, matches: &[Logged<'_>]) -> Result<Verdict<'_>, Error> {
-        let mut verdict = self.blank_verdict();
-        self.enforce_now(matches, Mode::Book, &mut verdict)?;
-        Ok(verdict)
+    pub fn decide_logged(&self, matches: &[Logged], cost: Option<u64>) -> Enforced<'_> {
+        self.enforce_now(&(matches, cost), Mode::Book)
     }
 
     /// Decides a call from Envoy, whose request never waits for a turn.
@@ -317,7 +288,7 @@ impl ActivePolicy {
         &'e self,
         call: &EnvoyCall<'e, impl DescriptorEntry>,
     ) -> impl Future<Output = Result<Verdict<'e>, Error>> {
-        self.verdict_on(call, Mode::Check, call.only_reports)
+        self.enforce(call, Mode::Check)
     }
 
     /// Decides each of `calls` by itself, in order, as [`Mode::Check`] does. `None` answers a call
@@ -355,19 +326,17 @@ impl ActivePolicy {
         // An unknown rule is reported by the decision.
         let rules = Vec::from_iter(calls.iter().filter_map(|call| self.policy.rule(call.rule)));
         let estimates = settle::estimates(&rules)?;
-        let mut verdict = self
-            .decide(
-                calls,
-                Mode::Reserve {
-                    waits: mode.waits(),
-                },
-            )
-            .await?;
+        let waits = mode.waits();
+        let mut verdict = self.decide(calls, Mode::Reserve { waits }).await?;
         if !verdict.is_allowed() {
             return Ok((verdict, None));
         }
         let pending = verdict.take_pending().unwrap_or_default();
-        let ticket = self.tickets.issue(pending, estimates.as_deref()).await?;
+        let ticket = self
+            .lasting
+            .tickets
+            .issue(pending, estimates.as_deref())
+            .await?;
         Ok((verdict, Some(ticket)))
     }
 
@@ -384,9 +353,8 @@ impl ActivePolicy {
         ticket: &str,
         settlement: Settlement<'_>,
     ) -> Result<Option<Vec<Decision>>, Error> {
-        (self.tickets)
-            .settle((&self.policy, &self.rules), ticket, settlement)
-            .await
+        let rules = (&*self.policy, &self.rules[..]);
+        self.lasting.tickets.settle(rules, ticket, settlement).await
     }
 
     /// Keeps a ticket's concurrency slots for another `concurrency_timeout`. Returns the ticket that
@@ -397,9 +365,8 @@ impl ActivePolicy {
     ///
     /// If the ticket cannot be read, or the store is away.
     pub async fn renew(&self, ticket: &str) -> Result<Option<String>, Error> {
-        self.tickets
-            .renew((&self.policy, &self.rules), ticket)
-            .await
+        let rules = (&*self.policy, &self.rules[..]);
+        self.lasting.tickets.renew(rules, ticket).await
     }
 
     /// Forgets the key's usage under every limit and plan of the rule, lifts any ban or pause, and

@@ -1,5 +1,9 @@
 //! The ways in which a caller can ask.
 
+use crate::Key;
+use crate::limiter::Want;
+use crate::policy::active::ActiveLimit;
+
 /// How a decision treats a request that could pass if it waited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -31,6 +35,16 @@ impl Mode {
             self,
             Self::Wait | Self::Serve | Self::Reserve { waits: true }
         )
+    }
+
+    /// What a match asks of one of its limits.
+    #[inline(always)]
+    pub(super) fn request<'e>(self, limit: &'e ActiveLimit, key: impl Key, cost: u64) -> Want<'e> {
+        let request = limit.limiter.request(key).cost(cost);
+        match self.waits() || self == Self::Book {
+            true => request.max_delay(limit.max_delay),
+            false => request,
+        }
     }
 
     /// Whether the caller will say how the request ended, or is only asking.

@@ -9,17 +9,19 @@ use smallvec::SmallVec;
 use super::verdict::Met;
 use super::{ActivePolicy, Mode, Verdict};
 use crate::algorithm::Op;
-use crate::decision::NEVER;
-use crate::limiter::{Admission, Manner, Want, admit, admit_each, check_at_once, check_batch};
+use crate::decision::{DecisionList, NEVER};
+use crate::limiter::{Admission, Manner, Want, admit, admit_each, check_batch};
 use crate::policy::active::ActiveRule;
 use crate::policy::matching::{Charge, Match};
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::Tier;
 use crate::{Decision, Error};
 
-/// What the matches of one verdict ask of the store.
+/// A verdict in the making, and what its matches ask of the store.
 pub(super) struct Asks<'e> {
+    policy: &'e ActivePolicy,
     pub mode: Mode,
+    pub verdict: Verdict<'e>,
     /// In the order of the verdict's decisions.
     requests: SmallVec<[Want<'e>; 2]>,
     may_wait: bool,
@@ -48,17 +50,25 @@ impl Step {
             charge => Self::Unconditional(charge),
         }
     }
+
+    /// Picks its matches.
+    fn test(self) -> impl Fn(&Met<'_>) -> bool + Copy {
+        move |met| Self::of(met) == self
+    }
 }
 
 /// Positions among a verdict's matches.
 type Positions = SmallVec<[usize; 8]>;
 
 impl<'e> Asks<'e> {
+    /// Has room for `size` matches, since a long list grows slowly.
     #[inline(always)]
-    pub fn new(mode: Mode) -> Self {
+    pub fn new(policy: &'e ActivePolicy, mode: Mode, size: usize) -> Self {
         Self {
+            policy,
             mode,
-            requests: SmallVec::new(),
+            verdict: Verdict::new(policy.policy.settings.headers, size),
+            requests: SmallVec::with_capacity(size),
             may_wait: false,
             leaves_pending: matches!(mode, Mode::Reserve { .. }),
             has_others: mode == Mode::Batch,
@@ -66,14 +76,8 @@ impl<'e> Asks<'e> {
     }
 
     /// Lists one match in the verdict, and what it asks of the store.
-    #[inline(always)]
-    pub fn add(
-        &mut self,
-        rule: &'e Arc<ActiveRule>,
-        met: &Match<'_>,
-        is_http: bool,
-        verdict: &mut Verdict<'e>,
-    ) {
+    #[inline]
+    pub fn add(&mut self, rule: &'e Arc<ActiveRule>, met: &Match<'_>, is_http: bool) {
         let (mode, mut refusal) = (self.mode, met.refusal);
         let mut is_estimate = matches!(mode, Mode::Reserve { .. });
         if let Some(option) = rule.needs_answer.filter(|_| !met.is_exempt()) {
@@ -89,190 +93,117 @@ impl<'e> Asks<'e> {
             _ => None,
         };
         if let Some(refusal) = refusal.filter(|_| !rule.is_shadow) {
-            verdict.refusal.get_or_insert((refusal, Some(rule.rule())));
+            (self.verdict.refusal).get_or_insert((refusal, Some(rule.rule())));
         }
         let listed = Met {
-            rule,
-            tier,
-            first: self.requests.len() as u32,
             descriptor: met.descriptor,
             charge: met.charge,
             is_quota: met.is_quota,
             is_refusing: refusal.is_some(),
-            is_decided: false,
+            ..Met::new(rule, tier, self.requests.len())
         };
-        verdict.met.push(listed);
+        self.verdict.met.push(listed);
         let Some(tier) = tier else { return };
         self.has_others |= Step::of(&listed) != Step::Enforced;
         self.may_wait |= tier.may_hold && mode.waits() && !rule.is_shadow;
         for limit in &tier.limits {
-            let cost = if limit.limit.is_concurrency() {
-                1
-            } else {
-                met.cost
-            };
-            let request = limit
-                .limiter
-                .request(&met.key)
-                .cost(cost)
-                .estimate(is_estimate);
-            self.requests
-                .push(match mode.waits() || mode == Mode::Book {
-                    true => request.max_delay(limit.max_delay),
-                    false => request,
-                });
+            let is_slot = limit.limit.is_concurrency();
+            let request = mode.request(limit, &met.key, if is_slot { 1 } else { met.cost });
+            self.requests.push(request.estimate(is_estimate));
         }
-    }
-
-    /// The one shortcut. It decides the commonest case, one plain check that needs no trip to a
-    /// shared store, with no set or future to build. Returns whether it did.
-    #[inline(always)]
-    pub fn decide_at_once(&self, verdict: &mut Verdict<'e>) -> bool {
-        if let ([request], [met]) = (&self.requests[..], &mut verdict.met[..])
-            && !(self.mode == Mode::Peek || self.may_wait || self.leaves_pending || self.has_others)
-            && let Some(decision) = check_at_once(*request)
-        {
-            (met.is_decided, verdict.is_allowed) = (true, decision.is_allowed());
-            verdict.decisions.push(decision);
-            return true;
-        }
-        false
     }
 
     /// Asks the store, and completes the verdict.
-    pub async fn decide(
-        &self,
-        policy: &ActivePolicy,
-        verdict: &mut Verdict<'e>,
-    ) -> Result<(), Error> {
+    pub async fn decide(&mut self) -> Result<(), Error> {
         if self.has_others {
             // Boxed, so that the common call has a small future to move.
-            return Box::pin(self.decide_in_steps(policy, verdict)).await;
+            return Box::pin(self.decide_in_steps()).await;
         }
-        let mut admission = self.admit_enforced(policy, &self.requests).await?;
-        verdict.is_allowed = admission.decisions.is_allowed();
-        if self.leaves_pending {
-            self.keep_pending(verdict, 0..verdict.met.len(), &mut admission);
-        }
-        verdict.decisions = admission.decisions.0;
-        verdict.met.iter_mut().for_each(|met| met.is_decided = true);
+        let mut admission = self.admit_enforced(&self.requests).await?;
+        self.verdict.is_allowed = admission.decisions.is_allowed();
+        self.keep_pending(0..self.verdict.met.len(), &mut admission);
+        self.record_all(admission.decisions.0);
         Ok(())
     }
 
-    async fn decide_in_steps(
-        &self,
-        policy: &ActivePolicy,
-        verdict: &mut Verdict<'e>,
-    ) -> Result<(), Error> {
-        (verdict.decisions).resize(self.requests.len(), Decision::default());
+    async fn decide_in_steps(&mut self) -> Result<(), Error> {
         if self.mode == Mode::Batch {
-            verdict.is_allowed = true;
-            return self
-                .decide_each(verdict, &select(verdict, |_| true), Manner::CHECK)
-                .await;
+            self.verdict.is_allowed = true;
+            return self.decide_each(|_| true, Manner::CHECK).await;
         }
         for charge in [Charge::Refund, Charge::Always, Charge::Never] {
-            self.decide_unconditional(verdict, charge).await?;
+            self.decide_unconditional(charge).await?;
         }
-        let [quotas, enforced, shadows] = [Step::Quota, Step::Enforced, Step::Shadow]
-            .map(|step| select(verdict, |met| Step::of(met) == step));
-        let requests = self.requests_of(verdict, &enforced);
-        if !quotas.is_empty() || !is_admitted(verdict) {
+        let [quotas, enforced] = [Step::Quota, Step::Enforced].map(|it| self.select(it.test()));
+        let requests = self.requests_of(&enforced);
+        if !quotas.is_empty() || !self.is_admitted() {
             // Looking first keeps a blocked client from touching the quotas at all.
             let looking = Manner {
                 may_ban: true,
                 ..Manner::PEEK
             };
-            self.record(verdict, &enforced, admit(&requests, looking).await?);
-            self.decide_each(verdict, &quotas, self.manner_after(verdict))
-                .await?;
+            self.record(&enforced, admit(&requests, looking).await?);
+            self.decide_each(Step::Quota.test(), self.manner()).await?;
         }
-        if is_admitted(verdict) {
-            self.record(
-                verdict,
-                &enforced,
-                self.admit_enforced(policy, &requests).await?,
-            );
+        if self.is_admitted() {
+            self.record(&enforced, self.admit_enforced(&requests).await?);
         }
-        verdict.is_allowed = is_admitted(verdict);
-        // Another call has taken the last of an enforced limit since we looked.
-        for met in quotas
-            .iter()
-            .filter(|_| !verdict.is_allowed)
-            .map(|at| verdict.met[*at])
-        {
-            for (request, decision) in self.requests[met.places()]
-                .iter()
-                .zip(&mut verdict.decisions[met.places()])
-            {
+        self.verdict.is_allowed = self.is_admitted();
+        if !self.verdict.is_allowed {
+            // Another call may have taken the last of an enforced limit since we looked.
+            for place in quotas.iter().flat_map(|at| self.verdict.met[*at].places()) {
+                let decision = &mut self.verdict.decisions[place];
                 if let Some(receipt) = decision.receipt.take() {
-                    request.undo(receipt);
+                    self.requests[place].undo(receipt);
                     decision.remaining += receipt.cost;
                 }
             }
         }
         // Each shadow rule is decided as if it alone were added to the enforced ones: it is charged
         // only for what those admit. Nothing here, not even a failure, reaches the client.
-        let _ = self
-            .decide_each(verdict, &shadows, self.manner_after(verdict))
-            .await;
+        let _ = self.decide_each(Step::Shadow.test(), self.manner()).await;
         Ok(())
     }
 
     /// Decides the enforced matches, all or nothing. No more than `max_held` requests wait at once.
-    async fn admit_enforced(
-        &self,
-        policy: &ActivePolicy,
-        requests: &[Want<'e>],
-    ) -> Result<Admission, Error> {
-        let (lasting, most) = (&policy.lasting, policy.policy.settings.max_held);
+    async fn admit_enforced(&self, requests: &[Want<'e>]) -> Result<Admission, Error> {
+        let (lasting, most) = (&self.policy.lasting, self.policy.policy.settings.max_held);
         let place = self.may_wait.then(|| Place::take(&lasting.held, most));
-        let impatient: Vec<_>;
+        let impatient;
         let (requests, manner) = match place {
             None if self.mode == Mode::Peek => (requests, Manner::PEEK),
             None => (requests, Manner::CHECK),
             Some(Some(_)) => (requests, Manner::WAIT),
             Some(None) => {
                 lasting.warnings.queue_is_full(most);
-                impatient = requests
-                    .iter()
-                    .map(|it| it.max_wait(Duration::ZERO))
-                    .collect();
-                (
-                    &impatient[..],
-                    Manner {
-                        may_ban: false,
-                        ..Manner::WAIT
-                    },
-                )
+                impatient = Vec::from_iter(requests.iter().map(|it| it.max_wait(Duration::ZERO)));
+                let blameless = Manner {
+                    may_ban: false,
+                    ..Manner::WAIT
+                };
+                (&impatient[..], blameless)
             }
         };
         admit(requests, manner).await
     }
 
     /// Decides the matches whose charge does not depend on the verdict.
-    async fn decide_unconditional(
-        &self,
-        verdict: &mut Verdict<'e>,
-        charge: Charge,
-    ) -> Result<(), Error> {
-        let positions = select(verdict, |met| Step::of(met) == Step::Unconditional(charge));
-        // Only a check can tell units that just fit from a debt.
-        let manner = if charge == Charge::Always {
-            Manner::CHECK
-        } else {
-            Manner::PEEK
-        };
-        if charge != Charge::Refund {
-            self.decide_each(verdict, &positions, manner).await?;
+    async fn decide_unconditional(&mut self, charge: Charge) -> Result<(), Error> {
+        let is_wanted = Step::Unconditional(charge).test();
+        let positions = self.select(is_wanted);
+        match charge {
+            _ if positions.is_empty() => {}
+            Charge::Refund => self.make_room(),
+            // Only a check can tell units that just fit from a debt.
+            Charge::Always => self.decide_each(is_wanted, Manner::CHECK).await?,
+            _ => self.decide_each(is_wanted, Manner::PEEK).await?,
         }
         for at in positions {
-            verdict.met[at].is_decided = true;
-            let (met, is_over) = (verdict.met[at], verdict.is_over(&verdict.met[at]));
-            for (request, decision) in self.requests[met.places()]
-                .iter()
-                .zip(&mut verdict.decisions[met.places()])
-            {
+            self.verdict.met[at].is_decided = true;
+            let is_over = self.verdict.is_over(&self.verdict.met[at]);
+            for place in self.verdict.met[at].places() {
+                let (request, decision) =
+                    (self.requests[place], &mut self.verdict.decisions[place]);
                 let has_no_room = match charge {
                     Charge::Never => decision.remaining == 0,
                     _ => !decision.is_allowed(),
@@ -300,32 +231,30 @@ impl<'e> Asks<'e> {
 
     /// Decides each of these matches by itself, in order.
     async fn decide_each(
-        &self,
-        verdict: &mut Verdict<'e>,
-        positions: &[usize],
+        &mut self,
+        is_wanted: impl Fn(&Met<'_>) -> bool,
         manner: Manner,
     ) -> Result<(), Error> {
         // Most ask one thing of the store, and go to it as one batch. Rules share no usage, so the
         // others can follow.
-        let is_simple = |at: &usize| manner == Manner::CHECK && verdict.met[*at].rule.is_simple;
-        let (simple, others): (Positions, Positions) =
-            positions.iter().copied().partition(is_simple);
-        if simple.len() == verdict.met.len() {
-            verdict.decisions = check_batch(&self.requests, |it| it).await?.into();
-            verdict.met.iter_mut().for_each(|met| met.is_decided = true);
-        } else if !simple.is_empty() {
-            let decisions = check_batch(&self.requests_of(verdict, &simple), |it| it).await?;
-            self.record(verdict, &simple, SmallVec::from(decisions).into());
+        let is_simple = |met: &Met<'_>| manner == Manner::CHECK && met.rule.is_simple;
+        if (self.verdict.met.iter()).all(|met| is_wanted(met) && is_simple(met)) {
+            let decisions = check_batch(&self.requests, |it| it).await?;
+            self.record_all(decisions.into());
+            return Ok(());
         }
-        let sets = Vec::from_iter(
-            others
-                .iter()
-                .map(|at| &self.requests[verdict.met[*at].places()]),
-        );
+        let simple = self.select(|met| is_wanted(met) && is_simple(met));
+        if !simple.is_empty() {
+            let decisions = check_batch(&self.requests_of(&simple), |it| it).await?;
+            self.record(&simple, SmallVec::from(decisions).into());
+        }
+        let others = self.select(|met| is_wanted(met) && !is_simple(met));
+        let sets = (others.iter()).map(|at| &self.requests[self.verdict.met[*at].places()]);
+        let admissions = admit_each(&Vec::from_iter(sets), manner).await;
         let mut outcome = Ok(());
-        for (at, admission) in others.iter().zip(admit_each(&sets, manner).await) {
+        for (at, admission) in others.iter().zip(admissions) {
             match admission {
-                Ok(admission) => self.record(verdict, &[*at], admission),
+                Ok(admission) => self.record(&[*at], admission),
                 Err(error) => outcome = Err(error),
             }
         }
@@ -333,50 +262,66 @@ impl<'e> Asks<'e> {
     }
 
     /// How to decide a match that is charged only if nothing so far has rejected the request.
-    fn manner_after(&self, verdict: &Verdict<'_>) -> Manner {
-        match self.mode != Mode::Peek && is_admitted(verdict) {
+    fn manner(&self) -> Manner {
+        match self.mode != Mode::Peek && self.is_admitted() {
             true => Manner::CHECK,
             false => Manner::PEEK,
         }
     }
 
-    fn requests_of(&self, verdict: &Verdict<'_>, positions: &[usize]) -> SmallVec<[Want<'e>; 4]> {
-        let each = positions
+    /// As far as is known: a match that is not yet decided counts as having room.
+    fn is_admitted(&self) -> bool {
+        let is_over = |met: &Met<'_>| !met.rule.is_shadow && self.verdict.is_over(met);
+        let each = || self.verdict.met.iter();
+        let mut quotas = (each().filter(|met| met.is_quota && met.tier.is_some())).peekable();
+        let are_quotas_used_up = quotas.peek().is_some() && quotas.all(is_over);
+        !are_quotas_used_up && !each().any(|met| !met.is_quota && is_over(met))
+    }
+
+    fn select(&self, is_wanted: impl Fn(&Met<'_>) -> bool) -> Positions {
+        let each = self.verdict.met.iter().enumerate();
+        (each.filter_map(|(at, met)| (met.tier.is_some() && is_wanted(met)).then_some(at)))
+            .collect()
+    }
+
+    fn requests_of(&self, positions: &[usize]) -> SmallVec<[Want<'e>; 4]> {
+        let places = positions
             .iter()
-            .flat_map(|at| &self.requests[verdict.met[*at].places()]);
-        each.copied().collect()
+            .flat_map(|at| self.verdict.met[*at].places());
+        places.map(|place| self.requests[place]).collect()
+    }
+
+    fn make_room(&mut self) {
+        (self.verdict.decisions).resize(self.requests.len(), Decision::default());
+    }
+
+    fn record_all(&mut self, decisions: DecisionList) {
+        self.verdict.decisions = decisions;
+        (self.verdict.met.iter_mut()).for_each(|met| met.is_decided = true);
     }
 
     /// Puts the decisions on the requests of these matches in their places.
-    fn record(&self, verdict: &mut Verdict<'e>, positions: &[usize], mut admission: Admission) {
-        if self.leaves_pending {
-            self.keep_pending(verdict, positions.iter().copied(), &mut admission);
-        }
-        let mut decisions = admission.decisions.each();
+    fn record(&mut self, positions: &[usize], mut admission: Admission) {
+        self.keep_pending(positions.iter().copied(), &mut admission);
+        self.make_room();
+        let mut decisions = admission.decisions.each().iter();
         for at in positions {
-            let met = &mut verdict.met[*at];
-            let own = decisions
-                .split_off(..met.places().len())
-                .unwrap_or_default();
-            verdict.decisions[met.places()].copy_from_slice(own);
-            met.is_decided = true;
+            self.verdict.met[*at].is_decided = true;
+            for (place, decision) in self.verdict.met[*at].places().zip(&mut decisions) {
+                self.verdict.decisions[place] = *decision;
+            }
         }
     }
 
-    fn keep_pending(
-        &self,
-        verdict: &mut Verdict<'e>,
-        positions: impl Iterator<Item = usize>,
-        admission: &mut Admission,
-    ) {
-        if self.mode == Mode::Peek || !admission.decisions.is_allowed() {
+    fn keep_pending(&mut self, positions: impl Iterator<Item = usize>, admission: &mut Admission) {
+        if !self.leaves_pending || self.mode == Mode::Peek || !admission.decisions.is_allowed() {
             return;
         }
         let for_ticket = matches!(self.mode, Mode::Reserve { .. });
         let mut slots = admission.slots.drain(..).peekable();
         let mut decisions = admission.decisions.each().iter().enumerate();
         for at in positions {
-            let met = verdict.met[at];
+            let met = self.verdict.met[at];
             let Some(tier) = met.tier else { continue };
             let each = self.requests[met.places()].iter().zip(&mut decisions);
             let charged = each.map(|(request, (nth, decision))| {
@@ -384,32 +329,12 @@ impl<'e> Asks<'e> {
                 (request, *decision, slot.map(|(_, slot)| slot))
             });
             // A shadow rule that only peeked, beside a request that was rejected, leaves nothing.
-            if !met.rule.is_shadow || verdict.is_allowed {
-                (verdict.pending.get_or_insert_default()).add(
-                    (at, for_ticket),
-                    (met.rule, tier),
-                    charged,
-                );
+            if !met.rule.is_shadow || self.verdict.is_allowed {
+                let pending = self.verdict.pending.get_or_insert_default();
+                pending.add((at, for_ticket), (met.rule, tier), charged);
             }
         }
     }
-}
-
-fn select(verdict: &Verdict<'_>, is_wanted: impl Fn(&Met<'_>) -> bool) -> Positions {
-    let is_asked = |at: &usize| verdict.met[*at].tier.is_some() && is_wanted(&verdict.met[*at]);
-    (0..verdict.met.len()).filter(is_asked).collect()
-}
-
-/// As far as is known: a match that is not yet decided counts as having room.
-fn is_admitted(verdict: &Verdict<'_>) -> bool {
-    let is_over = |met: &Met<'_>| !met.rule.is_shadow && verdict.is_over(met);
-    let mut quotas = verdict
-        .met
-        .iter()
-        .filter(|met| met.is_quota && met.tier.is_some())
-        .peekable();
-    let are_quotas_used_up = quotas.peek().is_some() && quotas.all(is_over);
-    !are_quotas_used_up && !verdict.met.iter().any(|met| !met.is_quota && is_over(met))
 }
 
 /// One of the `max_held` places for a waiting request, freed however the wait ends.

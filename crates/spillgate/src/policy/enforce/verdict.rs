@@ -8,7 +8,7 @@ use http::StatusCode;
 use smallvec::SmallVec;
 
 use crate::decision::DecisionList;
-use crate::policy::active::{self, ActiveRule, ActiveTier, Standing};
+use crate::policy::active::{self, ActiveRule, ActiveTier, Reported};
 use crate::policy::counts::Outcome;
 use crate::policy::matching::Charge;
 use crate::policy::rules::refusal::Refusal;
@@ -48,7 +48,21 @@ pub(super) struct Met<'e> {
     pub is_decided: bool,
 }
 
-impl Met<'_> {
+impl<'e> Met<'e> {
+    #[inline(always)]
+    pub fn new(rule: &'e Arc<ActiveRule>, tier: Option<&'e ActiveTier>, first: usize) -> Self {
+        Self {
+            rule,
+            tier,
+            first: first as u32,
+            descriptor: 0,
+            charge: Charge::IfAdmitted,
+            is_quota: false,
+            is_refusing: false,
+            is_decided: false,
+        }
+    }
+
     #[inline(always)]
     pub fn places(&self) -> Range<usize> {
         let first = self.first as usize;
@@ -70,9 +84,9 @@ pub struct RuleVerdict<'e> {
 
 impl<'e> Verdict<'e> {
     #[inline(always)]
-    pub(super) fn new(style: HeaderStyle) -> Self {
+    pub(super) fn new(style: HeaderStyle, size: usize) -> Self {
         Self {
-            met: SmallVec::new(),
+            met: SmallVec::with_capacity(size),
             decisions: DecisionList::new(),
             refusal: None,
             pending: None,
@@ -92,7 +106,8 @@ impl<'e> Verdict<'e> {
     /// refused, or met no rule but shadow rules and those it is exempt from.
     #[inline]
     pub fn decision(&self) -> Option<Decision> {
-        self.with_standings(|standings| overall(standings.iter().map(|(_, it)| *it)))
+        let enforced = self.met.iter().filter(|met| !met.rule.is_shadow);
+        overall(enforced.flat_map(|met| self.decisions_of(met)))
     }
 
     /// Why the request was turned away, if that was not for want of quota.
@@ -132,17 +147,16 @@ impl<'e> Verdict<'e> {
     }
 
     /// The headers that tell the client where it stands. Shadow rules are not in them.
-    #[inline(always)]
+    #[inline]
     pub fn headers(&self) -> RateLimitHeaders {
-        let tier = self
+        let only = self
             .met
             .first()
-            .filter(|_| self.met.len() == 1)
-            .and_then(|met| met.tier);
-        self.with_standings(
-            #[inline(always)]
-            |standings| active::report(self.style, standings, tier),
-        )
+            .filter(|met| self.met.len() == 1 && !met.rule.is_shadow);
+        match only.map(|met| (met.tier, self.decisions_of(met))) {
+            Some((Some(tier), [decision])) => tier.report(self.style, decision),
+            only => active::report(self.style, &self.reported(), only.and_then(|it| it.0)),
+        }
     }
 
     /// The answer to send in place of the service's. `None` if the request may go ahead.
@@ -150,7 +164,7 @@ impl<'e> Verdict<'e> {
     pub fn rejection(&self) -> Option<Rejection> {
         (!self.is_allowed).then(|| match self.refusal {
             Some((refusal, rule)) => refused(refusal, rule),
-            None => self.with_standings(|standings| over_quota(standings, self.headers())),
+            None => over_quota(active::distinct(&self.reported()), self.headers()),
         })
     }
 
@@ -189,38 +203,14 @@ impl<'e> Verdict<'e> {
         }
     }
 
-    /// Lends `read` the limits that the client may know of.
-    #[inline(always)]
-    fn with_standings<R>(&self, read: impl FnOnce(&[Standing<'_>]) -> R) -> R {
-        let (one, mut several);
-        read(match (&self.met[..], &self.decisions[..]) {
-            (
-                [
-                    Met {
-                        tier: Some(tier),
-                        rule,
-                        is_decided: true,
-                        ..
-                    },
-                ],
-                [only],
-            ) if !rule.is_shadow => {
-                one = [(&tier.limits[0], only)];
-                &one
-            }
-            _ => {
-                several = SmallVec::new();
-                self.list_standings(&mut several);
-                &several
-            }
-        })
-    }
-
-    fn list_standings<'v>(&'v self, standings: &mut SmallVec<[Standing<'v>; 8]>) {
+    /// The limits that the client may know of.
+    fn reported(&self) -> SmallVec<[Reported<'_>; 8]> {
+        let mut reported = SmallVec::new();
         for met in self.met.iter().filter(|met| !met.rule.is_shadow) {
             let limits = met.tier.iter().flat_map(|tier| &tier.limits);
-            standings.extend(limits.zip(self.decisions_of(met)));
+            reported.extend(limits.zip(self.decisions_of(met)));
         }
+        reported
     }
 }
 
@@ -238,8 +228,7 @@ fn refused(refusal: Refusal, rule: Option<&Rule>) -> Rejection {
     Rejection::other(status, detail)
 }
 
-fn over_quota(standings: &[Standing<'_>], headers: RateLimitHeaders) -> Rejection {
-    let mut violated = active::distinct(standings);
+fn over_quota(mut violated: SmallVec<[Reported<'_>; 8]>, headers: RateLimitHeaders) -> Rejection {
     violated.retain(|(_, decision)| !decision.is_allowed());
     let body = match (&violated[..], headers.retry_after) {
         ([(limit, _)], Some(_)) => limit.rejection_body.clone(),

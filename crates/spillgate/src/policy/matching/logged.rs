@@ -2,22 +2,25 @@
 
 use super::Match;
 use crate::policy::rules::Policy;
-use crate::policy::rules::key::KeyText;
+use crate::policy::rules::key::{KeyText, Part};
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::Tier;
 
 /// What a replay keeps of a [`Match`].
-pub struct Logged<'a> {
+#[derive(Clone, Copy)]
+pub struct Logged {
     /// The rule's position in [`Policy::rules`].
-    pub rule: usize,
-    /// The parts of the key.
-    pub key: &'a [&'a str],
+    pub rule: u32,
+    /// A number that stands for the key, within the rule.
+    pub client: u32,
     /// What the request costs.
     pub cost: u64,
-    /// The plan that the request named.
-    pub plan: Option<&'a str>,
     /// Whether the rule counts the request.
     pub standing: Standing,
+    /// Whether the request came without the rule's key, and so is counted by address.
+    pub lacks_key: bool,
+    /// Which of the rule's sets of limits applies; see [`look_up`](Self::look_up).
+    pub tier: u32,
 }
 
 /// What part a rule takes in the decision.
@@ -31,18 +34,24 @@ pub enum Standing {
     Refusing,
 }
 
-impl<'a> Logged<'a> {
-    #[inline(always)]
-    pub(crate) fn resolve(&self, policy: &'a Policy) -> Match<'a> {
-        let rule = &policy.rules[self.rule];
-        let mut met = Match::new(self.rule, rule);
+impl Logged {
+    /// Applies the rule's overrides and plans. Returns the key as the rule spells it.
+    pub fn look_up<'a>(&mut self, policy: &Policy, key: &'a [&str], plan: &str) -> KeyText<'a> {
+        let rule = &policy.rules[self.rule as usize];
+        let key = KeyText::given(&rule.key, key, policy.ipv6_prefix());
+        match rule.tier_for(&key, rule.plans.get(plan).copied()) {
+            Tier::Limited(tier) => self.tier = tier as u32,
+            Tier::Unlimited => self.standing = Standing::Exempt,
+        }
+        key
+    }
+
+    pub(crate) fn resolve<'a>(&self, policy: &'a Policy, cost: Option<u64>) -> Match<'a> {
+        let mut met = Match::new(self.rule as usize, &policy.rules[self.rule as usize]);
+        met.key.parts.push(Part::Number(self.client));
+        met.cost = cost.unwrap_or(self.cost);
         match self.standing {
-            Standing::Counted => {
-                met.cost = self.cost;
-                met.key = KeyText::given(&rule.key, self.key, policy.ipv6_prefix());
-                let plan = self.plan.and_then(|name| rule.plans.get(name).copied());
-                met.tier = rule.tier_for(&met.key, plan);
-            }
+            Standing::Counted => met.tier = Tier::Limited(self.tier as usize),
             Standing::Exempt => met.tier = Tier::Unlimited,
             // A replay does not report the cause.
             Standing::Refusing => met.refusal = Some(Refusal::MissingKey),

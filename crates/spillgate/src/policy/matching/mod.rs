@@ -12,6 +12,7 @@ pub use self::descriptors::Hits;
 pub(crate) use self::descriptors::each_match as each_match_of_descriptor;
 pub use self::explain::explain;
 pub use self::logged::{Logged, Standing};
+pub(crate) use self::request::with_candidates;
 use super::rules::Policy;
 use super::rules::key::KeyText;
 use super::rules::refusal::Refusal;
@@ -59,13 +60,14 @@ impl<'a> Match<'a> {
     ///
     /// # Errors
     /// If the request lacks a part that the rules need.
-    #[inline(always)]
     pub fn each(
         policy: &Policy,
         request: &HttpRequest<'_>,
-        visit: impl FnMut(&Match<'_>),
+        mut visit: impl FnMut(&Match<'_>),
     ) -> Result<(), Refusal> {
-        request::each_match(policy, request, visit)
+        with_candidates(policy, request, |reader, candidates| {
+            candidates.iter().for_each(|it| visit(&reader.read(*it)));
+        })
     }
 
     /// The rule's position in [`Policy::rules`].

@@ -11,45 +11,37 @@ use crate::policy::rules::path::{Pattern, Readings, segments};
 use crate::policy::rules::refusal::Refusal;
 use crate::policy::rules::rule::{Rule, Tier};
 use crate::web::request::CustomKey;
-use crate::web::{Address, HttpRequest, Network};
+use crate::web::{Address, HttpRequest, Network, seldom};
 
+/// Lends `read` the rules that `request` meets, in the order of the file.
 #[inline(always)]
-pub(super) fn each_match(
+pub(crate) fn with_candidates<R>(
     policy: &Policy,
     request: &HttpRequest<'_>,
-    mut visit: impl FnMut(&Match<'_>),
-) -> Result<(), Refusal> {
+    read: impl FnOnce(&Reader<'_, '_>, &[Candidate]) -> R,
+) -> Result<R, Refusal> {
     let client = policy.client_at(request);
     if request.is_described || client.is_none() {
-        check_complete(policy, request, client)?;
+        seldom(|| check_complete(policy, request, client))?;
     }
-    let readings = Readings::of(if policy.matches_paths {
+    let path = if policy.matches_paths {
         request.path
     } else {
         b""
-    });
-    let mut candidates = Candidates::new();
-    policy
-        .index
-        .search(request, &readings, client, &mut candidates);
-    for candidate in &candidates {
-        let index = candidate.rule as usize;
-        let rule = &policy.rules[index];
-        if !rule.conditions.admit_rest(request, client) {
-            continue;
-        }
-        let reader = Reader {
-            policy,
-            request,
-            client,
-            readings: &readings,
-            candidate: *candidate,
-        };
-        let mut met = Match::new(index, rule);
-        met.refusal = reader.fill(&mut met).err();
-        visit(&met);
+    };
+    let (readings, mut candidates) = (&Readings::of(path), Candidates::new());
+    (policy.index).search(request, readings, client, &mut candidates);
+    if policy.tests_candidates {
+        let conditions = |it: &Candidate| &policy.rules[it.rule as usize].conditions;
+        seldom(|| candidates.retain(|it| conditions(it).admit_rest(request, client)));
     }
-    Ok(())
+    let reader = Reader {
+        policy,
+        request,
+        client,
+        readings,
+    };
+    Ok(read(&reader, &candidates))
 }
 
 /// A rule that cannot see what it matches on would let everything pass in silence.
@@ -76,28 +68,27 @@ fn check_complete(
     }
 }
 
-/// Reads what one rule wants from a request.
-struct Reader<'r, 'a> {
-    policy: &'r Policy,
+/// Reads what a rule wants from a request.
+pub(crate) struct Reader<'r, 'a> {
+    policy: &'a Policy,
     request: &'r HttpRequest<'a>,
-    client: Option<Address>,
+    pub client: Option<Address>,
     readings: &'a Readings<'a>,
-    candidate: Candidate,
 }
 
 impl<'a> Reader<'_, 'a> {
     #[inline(always)]
-    fn fill(&self, met: &mut Match<'a>) -> Result<(), Refusal> {
+    pub fn read(&self, candidate: Candidate) -> Match<'a> {
+        let index = candidate.rule as usize;
+        let mut met = Match::new(index, &self.policy.rules[index]);
+        met.refusal = self.fill(&mut met, candidate).err();
+        met
+    }
+
+    fn fill(&self, met: &mut Match<'a>, candidate: Candidate) -> Result<(), Refusal> {
         let rule = met.rule;
-        let found = rule.key.iter().try_for_each(|source| {
-            match (source, self.request.custom_key) {
-                (KeySource::Ip, _) | (KeySource::Default, CustomKey::NotUsed) => {
-                    met.key.parts.push(Part::Client(self.client()?));
-                }
-                _ => met.key.parts.push(self.text(rule, source)?),
-            }
-            Ok(())
-        });
+        let mut parts = rule.key.iter().map(|it| self.part(rule, it, candidate));
+        let found = parts.try_for_each(|part| part.map(|part| met.key.parts.push(part)));
         if self
             .client
             .is_some_and(|client| self.policy.exempts(rule, client))
@@ -130,26 +121,37 @@ impl<'a> Reader<'_, 'a> {
         Ok(())
     }
 
-    /// A part of the key that is not the address.
-    fn text(&self, rule: &Rule, source: &KeySource) -> Result<Part<'a>, Refusal> {
+    #[inline]
+    fn part(
+        &self,
+        rule: &Rule,
+        source: &KeySource,
+        candidate: Candidate,
+    ) -> Result<Part<'a>, Refusal> {
         match (source, self.request.custom_key) {
+            (KeySource::Ip, _) | (KeySource::Default, CustomKey::NotUsed) => {
+                self.client().map(Part::Client)
+            }
             (KeySource::Default, CustomKey::Found(key)) => Ok(key.as_bytes().into()),
             (KeySource::Header(name), _) => key::from_header(self.request, name),
             (KeySource::Cookie(name), _) => key::from_cookie(self.request, name),
             (KeySource::Query(name), _) => key::from_query(self.request, name),
-            (KeySource::Path(name), _) => self.path_parameter(rule, name),
-            (KeySource::Default | KeySource::Ip | KeySource::Descriptor(_), _) => {
-                Err(Refusal::MissingKey)
-            }
+            (KeySource::Path(name), _) => self.path_parameter(rule, name, candidate),
+            (KeySource::Default | KeySource::Descriptor(_), _) => Err(Refusal::MissingKey),
         }
     }
 
-    fn path_parameter(&self, rule: &Rule, name: &str) -> Result<Part<'a>, Refusal> {
+    fn path_parameter(
+        &self,
+        rule: &Rule,
+        name: &str,
+        candidate: Candidate,
+    ) -> Result<Part<'a>, Refusal> {
         let patterns = &rule.conditions.paths;
         let read =
             |pattern: &Pattern, path: &'a [u8]| segments(path).nth(pattern.position_of(name)?);
-        let path = self.readings.get(self.candidate.reading as usize);
-        let value = path.and_then(|path| read(&patterns[self.candidate.pattern as usize], path));
+        let path = self.readings.get(candidate.reading as usize);
+        let value = path.and_then(|path| read(&patterns[candidate.pattern as usize], path));
         // With `..`, a client could show us one value and a literal-minded service another.
         let shows_another = |path| {
             let mut matching = patterns.iter().filter(|pattern| pattern.matches(path));

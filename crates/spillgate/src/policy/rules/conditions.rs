@@ -47,12 +47,15 @@ pub(crate) enum Host {
 
 impl Conditions {
     pub(crate) fn is_empty(&self) -> bool {
-        self.methods.is_empty()
-            && self.hosts.is_empty()
+        self.hosts.is_empty()
             && self.paths.is_empty()
-            && self.headers.is_empty()
-            && self.networks.list().is_empty()
+            && !self.has_rest()
             && self.descriptor.is_none()
+    }
+
+    /// Whether [`admit_rest`](Self::admit_rest) has anything to test.
+    pub(crate) fn has_rest(&self) -> bool {
+        !(self.methods.is_empty() && self.headers.is_empty() && self.networks.list().is_empty())
     }
 
     /// Tests everything but the host and the path, which the index settles.

@@ -8,10 +8,11 @@ use http::HeaderName;
 use smallvec::SmallVec;
 
 use super::conditions::{Conditions, Host, ValueTest};
-use super::path::{Readings, Segment, segments};
+use super::path::{Readings, Segment};
 use crate::web::network::NetworkMap;
+use crate::web::request::before;
 use crate::web::translated::ipv4_behind;
-use crate::web::{Address, HttpRequest};
+use crate::web::{Address, HttpRequest, seldom};
 
 /// A rule whose host and path match, and through which reading of the path and which pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,13 +95,17 @@ impl Index {
         };
         search.paths(&self.any_host, readings);
         if !self.exact_hosts.is_empty() || !self.host_endings.is_empty() {
-            for root in self.roots_by_host(request) {
-                search.paths(root, readings);
-            }
+            seldom(|| {
+                for root in self.roots_by_host(request) {
+                    search.paths(root, readings);
+                }
+            });
         }
         if found.len() > 1 {
-            found.sort_unstable();
-            found.dedup_by_key(|candidate| candidate.rule);
+            seldom(|| {
+                found.sort_unstable();
+                found.dedup_by_key(|candidate| candidate.rule);
+            });
         }
     }
 
@@ -219,25 +224,32 @@ impl Search<'_> {
     fn paths(&mut self, root: &PathNode, readings: &Readings<'_>) {
         self.reading = 0;
         self.collect(&root.prefix);
-        for (reading, path) in (0..).zip(readings.iter()).filter(|_| root.leads_on) {
-            self.reading = reading;
-            self.descend(root, segments(path));
+        match readings {
+            _ if !root.leads_on => {}
+            Readings::Plain(path) => self.descend(root, path),
+            Readings::Rewritten(paths) => seldom(|| {
+                for path in paths {
+                    self.descend(root, path);
+                    self.reading += 1;
+                }
+            }),
         }
     }
 
     /// Collects the rules for the rest of the path, but not those for all that is below `node`.
-    fn descend<'p>(
-        &mut self,
-        mut node: &PathNode,
-        mut rest: impl Iterator<Item = &'p [u8]> + Clone,
-    ) {
+    fn descend(&mut self, mut node: &PathNode, mut rest: &[u8]) {
         while node.leads_on {
-            let Some(segment) = rest.next() else {
+            while let [b'/', after @ ..] = rest {
+                rest = after;
+            }
+            if rest.is_empty() {
                 return self.collect(&node.exact);
-            };
+            }
+            let segment = before(b'/', rest);
+            rest = &rest[segment.len()..];
             if let Some(parameter) = &node.parameter {
                 self.collect(&parameter.prefix);
-                self.descend(parameter, rest.clone());
+                self.descend(parameter, rest);
             }
             match node.literals.get(segment) {
                 Some(child) => node = child,
@@ -255,6 +267,7 @@ impl Search<'_> {
         }
     }
 
+    #[cold]
     fn collect_filed(&mut self, filed: &Filed) {
         for (name, by_value) in &filed.by_header {
             for line in self.request.header(name) {

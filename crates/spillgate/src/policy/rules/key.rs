@@ -200,6 +200,8 @@ impl fmt::Display for KeySource {
 pub(crate) enum Part<'a> {
     Text(Cow<'a, [u8]>),
     Client(Network),
+    /// A replay numbers its keys.
+    Number(u32),
 }
 
 impl<'a> From<&'a [u8]> for Part<'a> {
@@ -214,6 +216,7 @@ impl Part<'_> {
         // Both kinds of buffer grow, so writing cannot fail.
         let _ = match self {
             Self::Text(text) => out.write_all(text),
+            Self::Number(number) => write!(out, "{number}"),
             Self::Client(client) => match client.first().ip() {
                 IpAddr::V4(v4) => v4.octets().iter().enumerate().try_for_each(|(i, &octet)| {
                     out.extend((i > 0).then_some(b'.'));
@@ -302,6 +305,7 @@ impl Key for KeyText<'_> {
             match part {
                 Part::Text(text) => text[..].write_to(sink),
                 Part::Client(client) => client.write_to(sink),
+                Part::Number(number) => number.write_to(sink),
             }
         }
     }

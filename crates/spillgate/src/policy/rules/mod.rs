@@ -40,6 +40,11 @@ pub struct Policy {
     pub(crate) enforced_needs: Needs,
     pub(crate) enforces_by_network: bool,
     pub(crate) matches_paths: bool,
+    /// Some rule reads the method, the host or the query.
+    #[cfg(feature = "tower")]
+    pub(crate) reads_beyond_path: bool,
+    /// Some rule has a condition that `index` does not settle.
+    pub(crate) tests_candidates: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -93,12 +98,17 @@ impl Policy {
             }
         }
         Self {
+            #[cfg(feature = "tower")]
+            reads_beyond_path: rules.iter().map(Rule::needs).any(|it| {
+                it.method || it.host || it.query || it.headers.contains(&http::header::HOST)
+            }),
             rules_by_domain,
             position_by_name: names.zip(0..).collect(),
             index: Index::new(rules.iter().map(|rule| &rule.conditions)),
             enforced_needs: Needs::of(enforced()),
             enforces_by_network: enforced().any(|rule| !rule.conditions.networks.list().is_empty()),
             matches_paths: rules.iter().any(|rule| !rule.conditions.paths.is_empty()),
+            tests_candidates: rules.iter().any(|rule| rule.conditions.has_rest()),
             rules,
             settings,
         }
@@ -195,6 +205,15 @@ impl Policy {
     #[inline]
     pub(crate) fn exempts(&self, rule: &Rule, client: Address) -> bool {
         self.settings.exempt_networks.contains(client) || rule.exempt_networks.contains(client)
+    }
+
+    /// Whether the rule takes nothing from a request but its address, and treats all alike.
+    pub(crate) fn counts_by_address(&self, rule: &Rule) -> bool {
+        let exempt = [&self.settings.exempt_networks, &rule.exempt_networks];
+        matches!(&rule.key[..], [source] if source.is_address())
+            && (rule.cost.fixed == 1 && rule.cost.header.is_none())
+            && (rule.plans.is_empty() && rule.overrides.is_empty())
+            && exempt.iter().all(|networks| networks.list().is_empty())
     }
 
     /// The peer's address or, if the peer is a trusted proxy, the rightmost untrusted entry of

@@ -43,6 +43,7 @@ impl<'a> Readings<'a> {
         }
     }
 
+    #[cold]
     fn of_odd(path: &'a [u8]) -> Self {
         let is_ambiguous = path.iter().any(|b| matches!(b, b'%' | b'\\' | b';'))
             || path.starts_with(b"//")

@@ -200,10 +200,10 @@ impl Pending {
 
     fn report(&self, headers: &mut HeaderMap) {
         let shown = self.charges.iter().filter(|charge| !charge.rule.is_shadow);
-        let standings = shown.filter_map(|it| Some((it.limit(), it.standing.as_ref()?)));
+        let reported = shown.filter_map(|it| Some((it.limit(), it.standing.as_ref()?)));
         if let Some(first) = self.charges.first() {
-            let standings = smallvec::SmallVec::<[_; 4]>::from_iter(standings);
-            report(first.rule.policy.settings.headers, &standings, None).apply(headers);
+            let reported = smallvec::SmallVec::<[_; 4]>::from_iter(reported);
+            report(first.rule.policy.settings.headers, &reported, None).apply(headers);
         }
     }
 }

@@ -1,0 +1,227 @@
+//! The one shortcut. It decides the commonest input, one plain check that needs no trip to a shared
+//! store, with no list, set or future to build.
+
+use std::sync::Arc;
+
+use super::input::Input;
+use super::verdict::Met;
+use super::{ActivePolicy, Mode, Verdict};
+use crate::limiter::{Want, check_at_once};
+use crate::policy::active::{ActiveRule, ActiveTier};
+use crate::policy::counts::Outcome;
+use crate::policy::matching::{Charge, Match, with_candidates};
+use crate::policy::rules::rule::Tier;
+use crate::policy::warnings;
+use crate::web::request::CustomKey;
+use crate::web::{Address, HttpRequest, Network, RateLimitHeaders, seldom};
+use crate::{Decision, Error, Key};
+
+/// Which of a policy's inputs may take the shortcut.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    None,
+    Some,
+    /// There is one rule, which counts every request by its client's address.
+    OnlyRule,
+}
+
+impl Reach {
+    pub fn of(rules: &[Arc<ActiveRule>]) -> Self {
+        match rules {
+            [only]
+                if only.tiers[0].is_plain
+                    && only.is_by_address
+                    && only.rule().conditions.is_empty() =>
+            {
+                Self::OnlyRule
+            }
+            _ if rules.iter().flat_map(|it| &it.tiers).any(|it| it.is_plain) => Self::Some,
+            _ => Self::None,
+        }
+    }
+}
+
+/// An input's only match, which is one plain check.
+pub(crate) struct Check<'e> {
+    rule: &'e Arc<ActiveRule>,
+    tier: &'e ActiveTier,
+    request: Want<'e>,
+    lacks_key: bool,
+}
+
+impl<'e> Check<'e> {
+    #[inline(always)]
+    pub(super) fn new(
+        rule: &'e Arc<ActiveRule>,
+        tier: usize,
+        key: impl Key,
+        cost: u64,
+        mode: Mode,
+    ) -> Option<Self> {
+        let tier = &rule.tiers[tier];
+        (tier.is_plain && !(tier.may_hold && mode.waits())).then(
+            #[inline(always)]
+            || Self {
+                rule,
+                tier,
+                request: mode.request(&tier.limits[0], key, cost),
+                lacks_key: false,
+            },
+        )
+    }
+
+    #[inline]
+    pub(super) fn of_match(rule: &'e Arc<ActiveRule>, met: &Match<'_>, mode: Mode) -> Option<Self> {
+        match (met.tier, met.refusal, met.charge) {
+            (Tier::Limited(tier), None, Charge::IfAdmitted) if !met.is_quota => Some(Self {
+                lacks_key: met.lacks_key,
+                ..Self::new(rule, tier, &met.key, met.cost, mode)?
+            }),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn of_request(
+        active: &'e ActivePolicy,
+        request: &HttpRequest<'_>,
+        mode: Mode,
+    ) -> Option<Self> {
+        if active.shortcut == Reach::OnlyRule && Self::says_no_more(request) {
+            let client = active.policy.client_at(request)?;
+            return Self::of_client(active, 0, client, mode);
+        }
+        match active.shortcut {
+            Reach::None => None,
+            _ => Self::search(active, request, mode),
+        }
+    }
+
+    #[inline(never)]
+    fn search(active: &'e ActivePolicy, request: &HttpRequest<'_>, mode: Mode) -> Option<Self> {
+        let found = with_candidates(&active.policy, request, |reader, candidates| {
+            let [only] = *candidates else { return None };
+            let index = only.rule as usize;
+            if active.rules[index].is_by_address && Self::says_no_more(request) {
+                return Self::of_client(active, index, reader.client?, mode);
+            }
+            seldom(|| Self::of_match(&active.rules[index], &reader.read(only), mode))
+        });
+        found.ok()?
+    }
+
+    /// Whether the program has given neither a key nor a cost.
+    #[inline(always)]
+    fn says_no_more(request: &HttpRequest<'_>) -> bool {
+        matches!(
+            (request.custom_key, request.custom_cost),
+            (CustomKey::NotUsed, None)
+        )
+    }
+
+    #[inline(always)]
+    fn of_client(
+        active: &'e ActivePolicy,
+        rule: usize,
+        client: Address,
+        mode: Mode,
+    ) -> Option<Self> {
+        let key = Network::of_client_at(client, active.policy.ipv6_prefix());
+        Self::new(&active.rules[rule], 0, key, 1, mode)
+    }
+}
+
+/// Decides and counts the input. `None`, with nothing charged, if it takes more than one check.
+#[inline(always)]
+pub(super) fn check<'e>(
+    active: &'e ActivePolicy,
+    input: &(impl Input<'e> + ?Sized),
+    mode: Mode,
+) -> Option<Checked<'e>> {
+    if matches!(mode, Mode::Peek | Mode::Batch | Mode::Reserve { .. }) {
+        return None;
+    }
+    let check = input.only_check(active, mode)?;
+    let (rule, tier) = (check.rule, check.tier);
+    let checked = Checked {
+        rule,
+        tier,
+        decision: check_at_once(check.request)?,
+    };
+    rule.tallies
+        .add(checked.outcome(), checked.decision.is_degraded());
+    if check.lacks_key {
+        seldom(move || warnings::missing_key(&rule.tallies.missing_key, rule.rule()));
+    }
+    if let Some(request) = input.as_request() {
+        active.watch_peer(request, check.lacks_key);
+    }
+    if !checked.decision.is_allowed()
+        && let Some(watcher) = active.lasting.curious_watcher()
+    {
+        seldom(move || {
+            _ = input.each_match(active, mode, |_, met| watcher.rejected(met.rule, &met.key))
+        });
+    }
+    Some(checked)
+}
+
+/// A verdict, for a caller to whom building a whole one would cost as much as the check.
+pub enum Enforced<'e> {
+    /// The input met one limit.
+    Briefly(Checked<'e>),
+    /// It fails if the input meets two leaky buckets or over 64 limits.
+    InFull(Result<Verdict<'e>, Error>),
+}
+
+impl<'e> Enforced<'e> {
+    /// The whole verdict.
+    pub fn in_full(self) -> Result<Verdict<'e>, Error> {
+        match self {
+            Self::Briefly(checked) => Ok(checked.into()),
+            Self::InFull(verdict) => verdict,
+        }
+    }
+}
+
+/// The verdict on an input that met one limit.
+pub struct Checked<'e> {
+    rule: &'e Arc<ActiveRule>,
+    tier: &'e ActiveTier,
+    pub decision: Decision,
+}
+
+impl Checked<'_> {
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        match self.decision.is_allowed() {
+            true => Outcome::Allowed,
+            false => Outcome::Rejected,
+        }
+    }
+
+    #[inline(always)]
+    pub fn headers(&self) -> RateLimitHeaders {
+        (self.tier).report(self.rule.policy.settings.headers, &self.decision)
+    }
+}
+
+impl<'e> From<Checked<'e>> for Verdict<'e> {
+    #[inline(always)]
+    fn from(
+        Checked {
+            rule,
+            tier,
+            decision,
+        }: Checked<'e>,
+    ) -> Self {
+        let mut verdict = Self::new(rule.policy.settings.headers, 1);
+        verdict.met.push(Met {
+            is_decided: true,
+            ..Met::new(rule, Some(tier), 0)
+        });
+        verdict.decisions.push(decision);
+        verdict.is_allowed = decision.is_allowed();
+        verdict
+    }
+}
