@@ -24,20 +24,15 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
         true => ProgressBar::hidden(),
         false => progress::replaying(traffic.timeline.count),
     };
-    let (mut out, mut fields) = (
-        BufWriter::with_capacity(64 << 10, stdout().lock()),
-        Vec::new(),
-    );
+    let mut out = BufWriter::with_capacity(64 << 10, stdout().lock());
+    let mut fields = Vec::new();
     let all = |_: &[_]| true;
     engine::replay(traffic, policy, all, &progress, |ruling| {
         write!(out, r#"{{"line":{},"#, ruling.event.line)?;
         if files.len() > 1 {
             write!(out, r#""file":{},"#, files[ruling.event.file as usize])?;
         }
-        let rejecter = ruling
-            .outcomes
-            .iter()
-            .position(|&outcome| outcome == Outcome::Rejected);
+        let rejecter = (ruling.outcomes.iter()).position(|it| *it == Outcome::Rejected);
         match ruling.charges.get(rejecter.unwrap_or(0)) {
             None => out.write_all(br#""rule":null,"key":null,"#)?,
             Some(charge) => {

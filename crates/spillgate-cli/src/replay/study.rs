@@ -1,12 +1,13 @@
 //! A whole replay: the survey of what was offered, and a trial of each policy.
 
 use std::cmp::Reverse;
+use std::sync::OnceLock;
 
 use spillgate::Limit;
 use spillgate::policy::Policy;
 
 use super::gauges::Axis;
-use super::survey::Survey;
+use super::survey::{Peak, Survey};
 use super::tally::{Charts, Subject, Tally, Trial, periods};
 use super::traffic::Traffic;
 use super::{progress, threads};
@@ -37,32 +38,22 @@ pub struct Row<'a> {
 
 impl<'a> Study<'a> {
     pub fn run(traffic: &'a Traffic, plan: &'a Plan, charts: &Charts) -> anyhow::Result<Self> {
-        enum Done {
-            Survey(Survey),
-            Trial(Box<Trial>),
-        }
         let count = plan.candidates.len();
         let progress = progress::replaying(traffic.timeline.count * (count as u64 + 1));
-        // The slowest algorithms come last, so they are started first.
-        let done = threads::each(count + 1, |job| {
-            match plan.candidates.iter().rev().nth(job) {
-                Some(policy) => Trial::run(traffic, policy, charts, &progress)
-                    .map(|trial| Done::Trial(trial.into())),
-                None => Survey::of(traffic, &plan.periods(), &progress).map(Done::Survey),
-            }
+        let survey = OnceLock::new();
+        // The slowest algorithms come last, so they are started first. One more job is the survey.
+        let trials = threads::each(count + 1, |job| {
+            let Some(policy) = plan.candidates.iter().rev().nth(job) else {
+                _ = survey.set(Survey::of(traffic, &plan.periods(), &progress)?);
+                return Ok(None);
+            };
+            Trial::run(traffic, policy, charts, &progress).map(Some)
         })?;
-        let (mut survey, mut trials) = (None, Vec::new());
-        for done in done.into_iter().rev() {
-            match done {
-                Done::Survey(done) => survey = Some(done),
-                Done::Trial(done) => trials.push(*done),
-            }
-        }
         Ok(Self {
             traffic,
             plan,
-            survey: survey.expect("the last job is the survey"),
-            trials,
+            survey: survey.into_inner().expect("the last job is the survey"),
+            trials: trials.into_iter().rev().flatten().collect(),
         })
     }
 
@@ -114,61 +105,30 @@ impl Plan {
     /// Charts of the whole log, and of the clients that went furthest beyond a limit.
     pub fn charts(&self, traffic: &Traffic) -> anyhow::Result<Charts> {
         const SUBJECTS: usize = 3;
-        const STEPS_PER_PERIOD: u64 = 30;
-        let periods = self.periods();
-        let survey = Survey::of(
-            traffic,
-            &periods,
-            &progress::replaying(traffic.timeline.count),
-        )?;
+        let (rules, periods) = (self.matching().rules(), self.periods());
+        let progress = progress::replaying(traffic.timeline.count);
+        let survey = Survey::of(traffic, &periods, &progress)?;
         let mut candidates = Vec::new();
-        for (rule, (own, demand)) in self
-            .matching()
-            .rules()
-            .iter()
-            .zip(&survey.rules)
-            .enumerate()
-        {
+        for (rule, demand) in survey.rules.iter().enumerate() {
             for (limit, peaks) in demand.peaks.iter().enumerate() {
-                let count = u128::from(own.limits()[limit].rate().count().max(1));
-                let clients =
-                    (0..peaks.len() as u32).filter(|&client| peaks[client as usize].amount > 0);
-                let rank = |&client: &u32| {
-                    (
-                        Reverse(peaks[client as usize].amount),
-                        traffic.kinds.key(rule, client),
-                    )
+                let count = u128::from(rules[rule].limits()[limit].rate().count().max(1));
+                let clients = (0..).zip(peaks).filter(|(_, peak)| peak.amount > 0);
+                let rank = |&(client, peak): &(u32, &Peak)| {
+                    (Reverse(peak.amount), traffic.kinds.key(rule, client))
                 };
-                for client in first_by(clients, SUBJECTS, rank) {
-                    let (peak, period) = (peaks[client as usize], periods[rule][limit]);
-                    // From one period before the window's edge that lies within the peak.
-                    let start = (peak.time / period).saturating_sub(1) * period;
-                    let step = match period / STEPS_PER_PERIOD {
-                        // Bars finer than the log's clock would be mostly gaps.
-                        step if period >= 5 * SECOND && !traffic.timeline.has_fractions => {
-                            step.next_multiple_of(SECOND)
-                        }
-                        step => step,
+                for (client, peak) in first_by(clients, SUBJECTS, rank) {
+                    let axis = close_up_axis(traffic, peak.time, periods[rule][limit]);
+                    let subject = Subject {
+                        rule,
+                        client,
+                        limit,
+                        axis,
                     };
-                    let axis = Axis {
-                        start,
-                        step,
-                        steps: (3 * period / step) as usize,
-                    };
-                    let excess = (u128::from(peak.amount) << 32) / count;
-                    candidates.push((
-                        Reverse(excess),
-                        Subject {
-                            rule,
-                            client,
-                            limit,
-                            axis,
-                        },
-                    ));
+                    candidates.push(((u128::from(peak.amount) << 32) / count, subject));
                 }
             }
         }
-        candidates.sort_by_key(|(excess, _)| *excess);
+        candidates.sort_by_key(|(excess, _)| Reverse(*excess));
         let mut subjects = Vec::<Subject>::new();
         for (_, next) in candidates {
             let key = |subject: &Subject| traffic.kinds.key(subject.rule, subject.client);
@@ -205,11 +165,23 @@ pub fn round_span(micros: u64) -> u64 {
     const ROUND: [u64; 17] = [
         1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200,
     ];
-    let spans = ROUND.iter().map(|seconds| seconds * SECOND);
-    spans
-        .into_iter()
-        .find(|&span| span >= micros)
-        .unwrap_or_else(|| micros.next_multiple_of(86_400 * SECOND))
+    let mut spans = ROUND.iter().map(|seconds| seconds * SECOND);
+    (spans.find(|&span| span >= micros)).unwrap_or(micros.next_multiple_of(86_400 * SECOND))
+}
+
+/// Three periods, from one before the window's edge that lies within the peak.
+fn close_up_axis(traffic: &Traffic, peak: u64, period: u64) -> Axis {
+    const STEPS_PER_PERIOD: u64 = 30;
+    let mut step = period / STEPS_PER_PERIOD;
+    // Bars finer than the log's clock would be mostly gaps.
+    if period >= 5 * SECOND && !traffic.timeline.has_fractions {
+        step = step.next_multiple_of(SECOND);
+    }
+    Axis {
+        start: (peak / period).saturating_sub(1) * period,
+        step,
+        steps: (3 * period / step) as usize,
+    }
 }
 
 fn overview_axis(first: u64, last: u64) -> Axis {

@@ -20,6 +20,7 @@ use crate::words::{period, plural};
 const PERIODS: [u64; 4] = [1, 60, 3600, 86_400];
 /// Clients left untouched, in thousandths.
 const SHARES: [usize; 3] = [990, 999, 1000];
+const TOO_COSTLY: &str = "no limit is high enough for these costs";
 
 #[derive(Serialize)]
 pub struct Suggestions {
@@ -53,11 +54,8 @@ impl Suggestions {
         // A log says little about a period much longer than itself.
         let span = traffic.timeline.last - traffic.timeline.first;
         let is_covered = |period: &Duration| period.as_secs() <= 60 || micros(*period) / 2 <= span;
-        let periods: Vec<_> = PERIODS
-            .map(Duration::from_secs)
-            .into_iter()
-            .filter(is_covered)
-            .collect();
+        let mut periods = PERIODS.map(Duration::from_secs).to_vec();
+        periods.retain(is_covered);
         let progress = progress::replaying(traffic.timeline.count * periods.len() as u64);
         let found = threads::each(periods.len(), |index| {
             Search {
@@ -114,14 +112,11 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn suggestions(&self) -> anyhow::Result<Vec<Suggestion>> {
-        let is_bucket = matches!(
-            self.limit(1)?.algorithm(),
-            Algorithm::TokenBucket | Algorithm::LeakyBucket
-        );
-        let needs = if is_bucket {
-            self.peaks()?
-        } else {
-            self.window_needs()?
+        let algorithm = self.limit(1)?.algorithm();
+        let is_bucket = matches!(algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket);
+        let needs = match is_bucket {
+            true => self.peaks()?,
+            false => self.window_needs()?,
         };
         let mut sorted = needs.clone();
         sorted.sort_unstable();
@@ -143,9 +138,7 @@ impl Search<'_> {
     }
 
     fn limit(&self, count: u64) -> anyhow::Result<Limit> {
-        (self.limit_for)(
-            Rate::new(count, self.period).context("no limit is high enough for these costs")?,
-        )
+        (self.limit_for)(Rate::new(count, self.period).context(TOO_COSTLY)?)
     }
 
     /// What a window counts does not depend on its limit until it rejects something. So one run at
@@ -153,24 +146,18 @@ impl Search<'_> {
     fn window_needs(&self) -> anyhow::Result<Vec<u64>> {
         let mut needs = vec![0; self.traffic.kinds.client_count(0)];
         let mut all_passed = true;
-        self.try_limit(
-            Limit::MAX_COUNT,
-            |_| true,
-            |client, decision| {
-                needs[client] = (Limit::MAX_COUNT - decision.remaining()).max(needs[client]);
-                all_passed &= decision.is_allowed();
-            },
-        )?;
-        ensure!(all_passed, "no limit is high enough for these costs");
+        let observe = |client: usize, decision: Decision| {
+            needs[client] = (Limit::MAX_COUNT - decision.remaining()).max(needs[client]);
+            all_passed &= decision.is_allowed();
+        };
+        self.try_limit(Limit::MAX_COUNT, |_| true, observe)?;
+        ensure!(all_passed, TOO_COSTLY);
         Ok(needs)
     }
 
     fn peaks(&self) -> anyhow::Result<Vec<u64>> {
         let survey = Survey::of(self.traffic, &[vec![micros(self.period)]], self.progress)?;
-        Ok(survey.rules[0].peaks[0]
-            .iter()
-            .map(|peak| peak.amount)
-            .collect())
+        Ok(survey.rules[0].amounts(0).collect())
     }
 
     /// A bucket drains at a pace set by its count, so counts have to be tried. Returns the lowest

@@ -10,7 +10,7 @@ use spillgate::policy::{Outcome, Policy, Rule};
 use super::engine::{self, Ruling, micros};
 use super::gauges::{Axis, Delays, PeakRate, Series, Window};
 use super::stage::Stage;
-use super::traffic::{Charge, Traffic};
+use super::traffic::{Charge, Event, Traffic};
 
 /// What to record for charts.
 #[derive(Default)]
@@ -73,10 +73,7 @@ struct Passage {
 }
 
 pub fn periods(rule: &Rule) -> Vec<u64> {
-    rule.limits()
-        .iter()
-        .map(|limit| micros(limit.rate().period()))
-        .collect()
+    Vec::from_iter(rule.limits().iter().map(|it| micros(it.rate().period())))
 }
 
 impl Trial {
@@ -91,40 +88,35 @@ impl Trial {
         let is_one_rule = matches!(policy.rules(), [only] if !only.is_shadow())
             && traffic.kinds.has_one_charge_each();
         let mut whole = (!is_one_rule).then(|| Tally::new(charts));
-        let mut footprints = Footprints::new(traffic, policy);
+        let sharing = policy.rules().iter().filter(|_| policy.rules().len() > 1);
+        let mut footprints = Vec::from_iter(sharing.map(|rule| Footprint::new(traffic, rule)));
 
-        let state_bytes = engine::replay(
-            traffic,
-            policy,
-            |_| true,
-            progress,
-            |ruling| {
-                let turn = ruling
-                    .is_allowed
-                    .then(|| ruling.event.time + ruling.delay());
-                for (charge, &outcome) in ruling.charges.iter().zip(ruling.outcomes) {
-                    rules[charge.rule as usize].add_charge(ruling, charge, outcome, turn);
+        let count = |ruling: &Ruling<'_>| {
+            let time = ruling.event.time;
+            let turn = ruling.is_allowed.then(|| time + ruling.delay());
+            for (charge, &outcome) in ruling.charges.iter().zip(ruling.outcomes) {
+                rules[charge.rule as usize].add_charge(ruling, charge, outcome, turn);
+                if let Some(footprint) = footprints.get_mut(charge.rule as usize)
+                    && outcome == Outcome::Allowed
+                {
+                    footprint.add(ruling.event, charge)?;
                 }
-                if let Some(whole) = &mut whole {
-                    whole.rejected += u64::from(!ruling.is_allowed);
-                    whole.add(ruling.event.time, turn, None);
-                }
-                footprints
-                    .as_mut()
-                    .map_or(Ok(()), |footprints| footprints.add(ruling))
-            },
-        )?;
+            }
+            if let Some(whole) = &mut whole {
+                whole.rejected += u64::from(!ruling.is_allowed);
+                whole.add(time, turn, None);
+            }
+            Ok(())
+        };
+        let state_bytes = engine::replay(traffic, policy, |_| true, progress, count)?;
 
         for tally in rules.iter_mut().chain(&mut whole) {
             tally.release_until(u64::MAX);
             tally.windows.clear();
             tally.state_bytes = state_bytes;
         }
-        for (tally, (stage, ..)) in rules
-            .iter_mut()
-            .zip(footprints.into_iter().flat_map(|all| all.rules))
-        {
-            tally.state_bytes = stage.finish()?;
+        for (tally, footprint) in rules.iter_mut().zip(footprints) {
+            tally.state_bytes = footprint.stage.finish()?;
         }
         Ok(Self { rules, whole })
     }
@@ -144,10 +136,8 @@ impl Tally {
 
     fn of_rule(traffic: &Traffic, index: usize, rule: &Rule, charts: &Charts) -> Self {
         let clients = traffic.kinds.client_count(index);
-        let subjects = charts
-            .subjects
-            .iter()
-            .filter(|subject| subject.rule == index);
+        let subjects = charts.subjects.iter().filter(|it| it.rule == index);
+        let window = |period| Window::new(period, clients);
         let close_up = |&subject: &Subject| CloseUp {
             subject,
             series: Series::new(subject.axis),
@@ -156,10 +146,7 @@ impl Tally {
         Self {
             rejected_by_client: vec![0; clients],
             most: vec![0; rule.limits().len()],
-            windows: periods(rule)
-                .into_iter()
-                .map(|period| Window::new(period, clients))
-                .collect(),
+            windows: periods(rule).into_iter().map(window).collect(),
             close_ups: subjects.map(close_up).collect(),
             ..Self::new(charts)
         }
@@ -186,11 +173,8 @@ impl Tally {
                 close_up.series.add(time, turn, cost);
             }
         }
-        self.add(
-            time,
-            turn,
-            (outcome != Outcome::Exempt).then_some((charge.client, cost)),
-        );
+        let counted = (outcome != Outcome::Exempt).then_some((charge.client, cost));
+        self.add(time, turn, counted);
     }
 
     #[inline]
@@ -244,37 +228,24 @@ impl Tally {
 
 /// Rules share a store, which cannot say whose its bytes are. So each rule's charges are made
 /// again in a store of its own, which decides nothing.
-struct Footprints {
-    rules: Vec<(Stage, Vec<Limiter>)>,
+struct Footprint {
+    stage: Stage,
+    limiters: Vec<Limiter>,
 }
 
-impl Footprints {
-    fn new(traffic: &Traffic, policy: &Policy) -> Option<Self> {
-        let requests = traffic.timeline.count;
-        let footprint = |rule: &Rule| {
-            let stage = Stage::new(traffic, requests * rule.limits().len() as u64);
-            let limiters = rule
-                .limits()
-                .iter()
-                .map(|&limit| stage.store.limiter(rule.name(), limit))
-                .collect();
-            (stage, limiters)
-        };
-        (policy.rules().len() > 1).then(|| Self {
-            rules: policy.rules().iter().map(footprint).collect(),
-        })
+impl Footprint {
+    fn new(traffic: &Traffic, rule: &Rule) -> Self {
+        let stage = Stage::new(traffic, traffic.timeline.count * rule.limits().len() as u64);
+        let limiter = |&limit| stage.store.limiter(rule.name(), limit);
+        let limiters = rule.limits().iter().map(limiter).collect();
+        Self { stage, limiters }
     }
 
-    fn add(&mut self, ruling: &Ruling<'_>) -> anyhow::Result<()> {
-        let charges = ruling.charges.iter().zip(ruling.outcomes);
-        for (charge, _) in charges.filter(|(_, outcome)| **outcome == Outcome::Allowed) {
-            let (stage, limiters) = &mut self.rules[charge.rule as usize];
-            stage.set_time(ruling.event.time);
-            for limiter in limiters {
-                _ = limiter.charge(charge.client, ruling.event.cost_under(charge));
-            }
-            stage.count()?;
+    fn add(&mut self, event: &Event, charge: &Charge) -> anyhow::Result<()> {
+        self.stage.set_time(event.time);
+        for limiter in &self.limiters {
+            _ = limiter.charge(charge.client, event.cost_under(charge));
         }
-        Ok(())
+        self.stage.count()
     }
 }

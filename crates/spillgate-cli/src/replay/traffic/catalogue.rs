@@ -82,10 +82,7 @@ impl Kinds {
 
     pub fn most_rules_met(&self) -> usize {
         let counts = self.bounds.iter().flat_map(|bounds| bounds.windows(2));
-        counts
-            .map(|pair| (pair[1] - pair[0]) as usize)
-            .max()
-            .unwrap_or(1)
+        counts.map(|pair| pair[1] - pair[0]).max().unwrap_or(1) as usize
     }
 
     pub fn client_count(&self, rule: usize) -> usize {

@@ -46,10 +46,9 @@ pub struct Gaps {
 impl Gaps {
     pub fn add(&mut self, other: &Self) {
         self.seen.resize(other.seen.len(), false);
-        self.seen
-            .iter_mut()
-            .zip(&other.seen)
-            .for_each(|(own, other)| *own |= other);
+        for (own, other) in self.seen.iter_mut().zip(&other.seen) {
+            *own |= other;
+        }
         self.without_client += other.without_client;
         self.has_named_clients |= other.has_named_clients;
         self.has_untrusted_proxy |= other.has_untrusted_proxy;
