@@ -64,7 +64,7 @@ pub struct Tally {
     held: BinaryHeap<Reverse<Passage>>,
 }
 
-/// An admitted request on its way to the service.
+/// An allowed request on its way to the service.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Passage {
     turn: u64,

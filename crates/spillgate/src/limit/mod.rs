@@ -237,7 +237,7 @@ impl Limit {
     }
 
     /// Sets how many slots a sliding counter divides its period into: 1 to 10,000, 60 by default.
-    /// More slots take more memory, and hold a hit for less time beyond its period.
+    /// More slots take more memory, and count a hit for less time beyond its period.
     pub fn with_slots(self, slots: u32) -> Result<Self, Error> {
         self.takes("slots", &[Algorithm::SlidingCounter])?;
         match u16::try_from(slots) {
@@ -353,7 +353,7 @@ impl Limit {
         if self.is_leaky() {
             return Err(Error::invalid(
                 "a leaky bucket's turn cannot be settled afterwards, since others have queued \
-                 behind it. Use token-bucket, which admits the same requests",
+                 behind it. Use token-bucket, which allows the same requests",
             ));
         }
         Ok(())

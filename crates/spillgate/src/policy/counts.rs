@@ -12,7 +12,7 @@ use super::warnings::Tally;
 /// What became of a request under one rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
-    /// It was admitted and counted.
+    /// It was allowed and counted.
     Allowed,
     /// This rule rejected or refused it.
     Rejected,
@@ -24,11 +24,11 @@ pub enum Outcome {
     Exempt,
 }
 
-/// What a rule has seen. A peek is not counted, nor is a held request whose client left.
+/// What a rule has seen. A peek is not counted, nor is a waiting request whose client left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Requests that were admitted and charged.
+    /// Requests that were allowed and charged.
     pub allowed: u64,
     /// Requests that this rule rejected or refused.
     pub rejected: u64,

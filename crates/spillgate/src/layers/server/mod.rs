@@ -121,7 +121,7 @@ impl RateLimitLayer {
         self.with_reader(|readers| readers.limit = Some(Arc::new(limit)))
     }
 
-    /// Puts the [`Decision`](crate::Decision) in the extensions of each admitted request, for the
+    /// Puts the [`Decision`](crate::Decision) in the extensions of each allowed request, for the
     /// handler to read. A request that nothing limits gets none.
     ///
     /// This is off by default because an extension costs an allocation.

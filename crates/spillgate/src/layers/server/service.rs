@@ -222,7 +222,7 @@ impl Shared {
 }
 
 pin_project! {
-    /// The future of a [`RateLimit`] service. Dropping it while the request is held gives the
+    /// The future of a [`RateLimit`] service. Dropping it while the request waits gives the
     /// request's turn back.
     pub struct ResponseFuture<S, B>
     where
@@ -258,7 +258,7 @@ pin_project! {
     }
 }
 
-/// What to tell an admitted client.
+/// What to tell an allowed client.
 enum Report {
     Headers(RateLimitHeaders),
     /// It gives the headers once it has seen the response.

@@ -116,7 +116,7 @@ impl Policy {
 
     /// One rule, named `default`, that limits every request by its client's address.
     ///
-    /// Excess requests are held for up to `max_delay`. `None` means 60 seconds for a leaky bucket,
+    /// Excess requests wait for up to `max_delay`. `None` means 60 seconds for a leaky bucket,
     /// and not at all for the others.
     pub fn single(limit: Limit, max_delay: Option<Duration>) -> Self {
         Self::new(vec![Rule::single(limit, max_delay)], Settings::default())

@@ -370,7 +370,7 @@ impl fmt::Display for Rule {
             write!(f, "; pauses on Retry-After for up to {}", span(longest))?;
         }
         if !self.max_delay().is_zero() {
-            write!(f, "; holds a request up to {}", span(self.max_delay()))?;
+            write!(f, "; delays a request up to {}", span(self.max_delay()))?;
         }
         if !self.plans.is_empty() {
             let names = Vec::from_iter(self.plan_names());

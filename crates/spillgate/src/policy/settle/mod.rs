@@ -1,4 +1,4 @@
-//! What an admitted request leaves open until its answer is known: estimates, charges that may not
+//! What an allowed request leaves open until its answer is known: estimates, charges that may not
 //! count, and concurrency slots. A [`ticket`] is the same thing as text.
 
 mod body;
@@ -26,7 +26,7 @@ use crate::web::grpc_web::WebTrailers;
 use crate::web::{grpc, retry_after};
 use crate::{Decision, Error, Limit, Receipt, Request, Slot};
 
-/// The charges of an admitted request that depend on its response; see
+/// The charges of an allowed request that depend on its response; see
 /// [`Verdict::take_pending`](super::Verdict::take_pending).
 ///
 /// Show it the response with [`answered`](Self::answered). Dropping it frees its slots, and leaves
@@ -63,7 +63,7 @@ struct Charge {
 }
 
 impl Pending {
-    /// Notes the charges of an admitted match, which is at position `call`. Each has its slot, if
+    /// Notes the charges of an allowed match, which is at position `call`. Each has its slot, if
     /// it took one. Charges that are `for_ticket` go back unless one is issued.
     pub(crate) fn add<'a>(
         &mut self,
