@@ -7,61 +7,45 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::{Enumeration, Message};
-use serde::{Deserialize, Deserializer, de};
-use serde_json::Value;
 
-#[derive(Clone, PartialEq, Message, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an object")]
+#[derive(Clone, PartialEq, Message)]
 pub struct Request {
     #[prost(string, tag = "1")]
-    #[serde(deserialize_with = "or_default")]
     pub domain: String,
     #[prost(message, repeated, tag = "2")]
-    #[serde(deserialize_with = "or_default")]
     pub descriptors: Vec<Descriptor>,
     /// 0 means 1.
     #[prost(uint32, tag = "3")]
-    #[serde(alias = "hitsAddend", deserialize_with = "count_or_zero")]
     pub hits_addend: u32,
 }
 
-#[derive(Clone, PartialEq, Message, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an object")]
+#[derive(Clone, PartialEq, Message)]
 pub struct Descriptor {
     #[prost(message, repeated, tag = "1")]
-    #[serde(deserialize_with = "or_default")]
     pub entries: Vec<Entry>,
     /// Takes the place of the configured limit.
     #[prost(message, optional, tag = "2")]
     pub limit: Option<Override>,
     /// Takes the place of the request's, and here 0 means 0.
     #[prost(message, optional, tag = "3")]
-    #[serde(alias = "hitsAddend", deserialize_with = "count")]
     pub hits_addend: Option<u64>,
     #[prost(bool, tag = "4")]
-    #[serde(alias = "isNegativeHits", deserialize_with = "or_default")]
     pub is_negative_hits: bool,
 }
 
-#[derive(Clone, PartialEq, Message, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an object")]
+#[derive(Clone, PartialEq, Message)]
 pub struct Entry {
     #[prost(bytes = "bytes", tag = "1")]
-    #[serde(deserialize_with = "text")]
     pub key: Bytes,
     #[prost(bytes = "bytes", tag = "2")]
-    #[serde(deserialize_with = "text")]
     pub value: Bytes,
 }
 
-#[derive(Clone, Copy, PartialEq, Message, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an object")]
+#[derive(Clone, Copy, PartialEq, Message)]
 pub struct Override {
     #[prost(uint32, tag = "1")]
-    #[serde(alias = "requestsPerUnit", deserialize_with = "count_or_zero")]
     pub requests_per_unit: u32,
     #[prost(enumeration = "Unit", tag = "2")]
-    #[serde(deserialize_with = "unit")]
     pub unit: i32,
 }
 
@@ -171,43 +155,4 @@ impl Unit {
             Self::Year => 365 * DAY,
         }))
     }
-}
-
-/// In protobuf's JSON form, any field may be null.
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    json: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(json).map(Option::unwrap_or_default)
-}
-
-fn text<'de, D: Deserializer<'de>>(json: D) -> Result<Bytes, D::Error> {
-    or_default::<_, String>(json).map(Bytes::from)
-}
-
-/// A whole number, bare or in quotes.
-fn count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(json: D) -> Result<Option<T>, D::Error> {
-    let number = match Value::deserialize(json)? {
-        Value::Null => return Ok(None),
-        Value::String(text) => text.parse().ok(),
-        other => other.as_u64().or_else(|| {
-            let whole = other.as_f64().filter(|it| *it == f64::from(*it as u32));
-            whole.map(|it| it as u64)
-        }),
-    };
-    let count = number.and_then(|number| number.try_into().ok()).map(Some);
-    let bits = 8 * size_of::<T>();
-    count.ok_or_else(|| de::Error::custom(format!("expected an unsigned {bits}-bit integer")))
-}
-
-fn count_or_zero<'de, D: Deserializer<'de>>(json: D) -> Result<u32, D::Error> {
-    count(json).map(Option::unwrap_or_default)
-}
-
-/// A name or a number.
-fn unit<'de, D: Deserializer<'de>>(json: D) -> Result<i32, D::Error> {
-    let unit = match Value::deserialize(json)? {
-        Value::String(name) => Unit::named(&name).map(i32::from),
-        number => number.as_i64().and_then(|it| it.try_into().ok()),
-    };
-    Ok(unit.unwrap_or_default())
 }
