@@ -74,6 +74,8 @@ pub(super) struct Gatherer {
     /// Calls that are repaying debts.
     repayments: AtomicUsize,
     lanes: Box<[Mutex<Lane>]>,
+    /// For each lane's [`Pumps`], which take turns to deliver.
+    turns: Box<[[tokio::sync::Mutex<()>; 2]]>,
     lanes_down: AtomicUsize,
     has_reported_damage: AtomicBool,
     has_reported_dropped_debts: AtomicBool,
@@ -98,6 +100,7 @@ impl Gatherer {
             late: AtomicUsize::new(0),
             repayments: AtomicUsize::new(0),
             lanes: (0..LANES).map(|_| Mutex::default()).collect(),
+            turns: (0..LANES).map(|_| Default::default()).collect(),
             lanes_down: AtomicUsize::new(0),
             has_reported_damage: AtomicBool::new(false),
             has_reported_dropped_debts: AtomicBool::new(false),
@@ -231,7 +234,7 @@ impl Gatherer {
         }
         let site = usize::from(has_moved);
         lane.pumps[site].starting -= usize::from(first);
-        let mut load = Vec::with_capacity(lane.queue.len().min(MAX_PER_CALL));
+        let mut load = Vec::with_capacity(lane.queue.len().min(MAX_PER_CALL / 2));
         let mut size = 0;
         while size < MAX_PER_CALL / 2
             && let Some(submission) = lane.queue.pop_front()
@@ -252,16 +255,21 @@ impl Gatherer {
         load
     }
 
-    async fn carry(self: &Arc<Self>, lane: usize, mut load: Vec<Submission>) {
-        let mut call = self.call(lane, &load);
-        match within(self.timeout, &mut call).await {
-            Some(Ok(reply)) => self.deliver(lane, load, Ok(reply)),
-            Some(Err(Failure::KeysApart)) if load.len() > 1 => {
+    /// Returns the reply, to be delivered. If there is none, it takes the load, and sees to its callers.
+    async fn carry(self: &Arc<Self>, lane: usize, load: &mut Vec<Submission>) -> Option<Reply> {
+        let mut call = self.call(lane, load);
+        let outcome = within(self.timeout, &mut call).await;
+        if let Some(Ok(_)) = outcome {
+            return outcome;
+        }
+        let mut load = std::mem::take(load);
+        match outcome.and_then(Result::err) {
+            Some(Failure::KeysApart) if load.len() > 1 => {
                 let each = load.into_iter().map(|one| self.carry_alone(lane, one));
                 join_all(each).await;
             }
-            Some(Err(Failure::KeysApart)) => self.fail(load, &Failure::KeysApart),
-            Some(Err(failure)) => {
+            Some(Failure::KeysApart) => self.fail(load, &Failure::KeysApart),
+            Some(failure) => {
                 self.errors.fetch_add(1, Relaxed);
                 self.trip(lane, &failure);
                 self.fail(load, &failure);
@@ -283,6 +291,7 @@ impl Gatherer {
                 });
             }
         }
+        None
     }
 
     /// Makes a call that nobody waits for, whatever the circuit breaker says, and listens for as long
@@ -307,7 +316,12 @@ impl Gatherer {
     }
 
     fn carry_alone(self: &Arc<Self>, lane: usize, submission: Submission) -> BoxFuture<'_, ()> {
-        Box::pin(self.carry(lane, vec![submission]))
+        Box::pin(async move {
+            let mut load = vec![submission];
+            if let Some(reply) = self.carry(lane, &mut load).await {
+                self.deliver(lane, load, reply);
+            }
+        })
     }
 
     fn deliver(self: &Arc<Self>, lane: usize, mut load: Vec<Submission>, reply: Reply) {

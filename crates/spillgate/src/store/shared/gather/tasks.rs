@@ -1,7 +1,9 @@
 //! The two tasks of a lane: one carries its calls, and one waits for its server to come back.
 
+use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::task::Poll;
 
 use tokio::time;
 
@@ -29,13 +31,37 @@ impl Pump {
     }
 
     pub async fn run(mut self) {
-        let mut load = self.gatherer.take_load(self.lane, self.has_moved, true);
+        let (gatherer, lane, site) = (&self.gatherer, self.lane, usize::from(self.has_moved));
+        let mut load = gatherer.take_load(lane, self.has_moved, true);
         while !load.is_empty() {
-            self.gatherer.carry(self.lane, load).await;
-            load = self.gatherer.take_load(self.lane, self.has_moved, false);
+            if let Some(reply) = gatherer.carry(lane, &mut load).await {
+                // The callers that this answers go first, and their next call leaves before the other
+                // pump's callers are woken. Otherwise both calls would travel together, and the node
+                // and the server would each idle while the other works.
+                let _turn = gatherer.turns[lane][site].lock().await;
+                gatherer.deliver(lane, load, reply);
+                gatherer.lane(lane).pumps[site].starting += 1;
+                let_others_run().await;
+                load = gatherer.take_load(lane, self.has_moved, true);
+            } else {
+                load = gatherer.take_load(lane, self.has_moved, false);
+            }
         }
         self.finished = true;
     }
+}
+
+/// Goes to the back of the runtime's queue. tokio's own `yield_now` would wait for that to empty.
+async fn let_others_run() {
+    let mut has_yielded = false;
+    poll_fn(|context| match std::mem::replace(&mut has_yielded, true) {
+        true => Poll::Ready(()),
+        false => {
+            context.waker().wake_by_ref();
+            Poll::Pending
+        }
+    })
+    .await;
 }
 
 impl Drop for Pump {

@@ -11,7 +11,6 @@ use crate::{Algorithm, Decision, Limit, Receipt};
 
 /// Clocks that are this close, in microseconds, count as the same.
 const TOLERANCE: i64 = 5000;
-const PREFETCH_AHEAD: usize = 4;
 
 /// How far the store's clock is ahead of this node's, in microseconds.
 #[derive(Clone, Copy)]
@@ -59,21 +58,17 @@ impl Fallback {
         answered: u64,
         skew: Skew,
     ) {
-        // Each key's memory is fetched a few answers before it is needed.
-        let mut upcoming = jobs
-            .clone()
-            .flat_map(|job| &job.members)
-            .skip(PREFETCH_AHEAD);
+        // The memory of every key is fetched before any is needed.
+        let mut last = None;
+        for Member { item, .. } in jobs.clone().flat_map(|job| &job.members) {
+            if last.replace(item.digest) != Some(item.digest) {
+                self.local.prefetch(item.digest);
+            }
+        }
         let asked = jobs.flat_map(|job| job.members.iter().map(move |member| (&job.op, member)));
         let mut answers = asked.zip(answers).peekable();
         let mut charged = 0;
         while let Some(((op, member), answer)) = answers.next() {
-            if let Some(next) = upcoming
-                .next()
-                .filter(|it| it.item.digest != member.item.digest)
-            {
-                self.local.prefetch(next.item.digest);
-            }
             let Some(answer) = answer else { continue };
             if *op == Op::Reset || !self.follows(&member.item.terms.limit) {
                 continue;
