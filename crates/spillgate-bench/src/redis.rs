@@ -1,7 +1,10 @@
 //! The Redis store beside the usual way: one token-bucket script for each decision, pipelined over
 //! one connection. Both use the same server, and one client thread.
 //!
-//! An argument picks one table: `keys`, `hot`, `latency`, `flood`, `memory` or `http`.
+//! An argument picks one table: `keys`, `fewer`, `hot`, `latency`, `flood`, `memory` or `http`.
+//! `SPILLGATE_REDIS_SERVER` names another server, and `SPILLGATE_REDIS_MODULE` our module for it.
+//! `INCREX` is a further peer where the server has it, and redis-cell where `SPILLGATE_BENCH_CELL`
+//! names that module.
 
 use std::fs;
 use std::sync::Arc;
@@ -19,6 +22,8 @@ use crate::load::{self, Run, free_address, median, spillgate_binary};
 
 const CALLERS: usize = 256;
 const MANY_KEYS: u32 = 100_000;
+/// So few that they stay in the processor's cache.
+const FEWER_KEYS: u32 = 20_000;
 /// Contenders take turns, so that a disturbance hits them all.
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_millis(400);
@@ -51,23 +56,41 @@ return {1, tokens - 1}";
 
 #[derive(Clone)]
 enum Contender {
-    Script {
-        connection: MultiplexedConnection,
-        hash: Arc<str>,
-    },
+    Peer(MultiplexedConnection, Peer),
     Spillgate(AsyncLimiter),
+}
+
+#[derive(Clone)]
+enum Peer {
+    /// With its hash.
+    Script(Arc<str>),
+    /// A fixed window, built into Redis 8.8.
+    Increx,
+    Cell,
 }
 
 impl Contender {
     async fn admits(&mut self, key: u32) -> Result<bool> {
         Ok(match self {
-            Self::Script { connection, hash } => {
+            Self::Peer(connection, Peer::Script(hash)) => {
                 let mut call = cmd("EVALSHA");
                 call.arg(&**hash)
                     .arg(1)
                     .arg(format!("{}:{key}", &hash[..4]));
                 call.arg("1000000000").arg("0.000001");
                 call.query_async::<(u8, u64)>(connection).await?.0 == 1
+            }
+            Self::Peer(connection, Peer::Increx) => {
+                let mut call = cmd("INCREX");
+                call.arg(format!("incr:{key}"));
+                call.arg(&["UBOUND", "1000000000", "EX", "60", "ENX"]);
+                call.query_async::<(u64, u8)>(connection).await?.1 == 1
+            }
+            Self::Peer(connection, Peer::Cell) => {
+                let mut call = cmd("CL.THROTTLE");
+                call.arg(format!("cell:{key}"))
+                    .arg(&["50000000", "1", "60"]);
+                call.query_async::<[i64; 5]>(connection).await?[0] == 0
             }
             Self::Spillgate(limiter) => {
                 let decision = limiter.check(key).await?;
@@ -81,7 +104,8 @@ impl Contender {
 /// Prints the tables.
 pub fn run(arguments: &[String]) -> Result<()> {
     let wanted = |table: &str| arguments.is_empty() || arguments.iter().any(|it| it == table);
-    let server = Server::start();
+    let cell = std::env::var("SPILLGATE_BENCH_CELL").map(|path| format!("loadmodule {path}"));
+    let server = Server::with(&cell.unwrap_or_default());
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -90,6 +114,9 @@ pub fn run(arguments: &[String]) -> Result<()> {
         let store = store.connect(&server.url()).await?;
         if wanted("keys") {
             compare(&server, &store, CALLERS, MANY_KEYS).await?;
+        }
+        if wanted("fewer") {
+            compare(&server, &store, CALLERS, FEWER_KEYS).await?;
         }
         if wanted("hot") {
             compare(&server, &store, CALLERS, 1).await?;
@@ -111,7 +138,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The two scripts, then each algorithm, on an empty server and with limits that admit everything.
+/// The peers, then each algorithm, on an empty server and with limits that admit everything.
 async fn contenders(server: &Server, store: &Store) -> Result<Vec<(String, Contender)>> {
     server.call::<()>("FLUSHALL");
     let no_delay = TcpSettings::default().set_nodelay(true);
@@ -124,23 +151,27 @@ async fn contenders(server: &Server, store: &Store) -> Result<Vec<(String, Conte
     let config = AsyncConnectionConfig::new()
         .set_response_timeout(None)
         .set_pipeline_buffer_size(CALLERS);
-    let mut all = Vec::new();
+    let mut peers = Vec::new();
     for (name, script) in [("usual script", USUAL_SCRIPT), ("lean script", LEAN_SCRIPT)] {
-        let mut connection = client
-            .get_multiplexed_async_connection_with_config(&config)
-            .await?;
-        let hash: String = cmd("SCRIPT")
-            .arg("LOAD")
-            .arg(script)
-            .query_async(&mut connection)
-            .await?;
-        all.push((
-            name.into(),
-            Contender::Script {
-                connection,
-                hash: hash.into(),
-            },
-        ));
+        let hash: String = (cmd("SCRIPT").arg("LOAD").arg(script)).query(&mut server.connect())?;
+        peers.push((name, Peer::Script(hash.into())));
+    }
+    let commands: Vec<String> = server.call("COMMAND LIST");
+    for (name, command, peer) in [
+        ("INCREX", "increx", Peer::Increx),
+        ("redis-cell", "cl.throttle", Peer::Cell),
+    ] {
+        peers.extend(
+            commands
+                .iter()
+                .any(|it| it == command)
+                .then_some((name, peer)),
+        );
+    }
+    let mut all = Vec::new();
+    for (name, peer) in peers {
+        let connection = client.get_multiplexed_async_connection_with_config(&config);
+        all.push((name.into(), Contender::Peer(connection.await?, peer)));
     }
     for algorithm in Algorithm::ALL {
         let limit = match algorithm {
@@ -217,12 +248,16 @@ async fn compare(server: &Server, store: &Store, callers: usize, keys: u32) -> R
     }
     let figures: Vec<_> = figures.into_iter().map(|each| each.map(median)).collect();
     println!(
-        "| {callers} callers, keys: {keys} | Decisions/s | To usual | To lean | Client CPU µs each | Redis CPU µs each |"
+        "| {callers} callers, keys: {keys} | Decisions/s | To usual | To lean | Client CPU µs each | Redis CPU µs each \
+         | Decisions for the same Redis CPU, to lean |"
     );
-    println!("|---|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     for ((name, _), [rate, own, redis]) in contenders.iter().zip(&figures) {
         let (usual, lean) = (rate / figures[0][0], rate / figures[1][0]);
-        println!("| {name} | {rate:.0} | {usual:.2}x | {lean:.2}x | {own:.2} | {redis:.2} |");
+        let for_cpu = figures[1][2] / redis;
+        println!(
+            "| {name} | {rate:.0} | {usual:.2}x | {lean:.2}x | {own:.2} | {redis:.2} | {for_cpu:.2}x |"
+        );
     }
     println!();
     Ok(())
