@@ -1,6 +1,7 @@
 //! Redis servers: alone, under Sentinel, and as a cluster. Every call blocks, and panics if it fails.
 //!
-//! They run `redis-server`, or the program that `SPILLGATE_REDIS_SERVER` names.
+//! They run `redis-server`, or the program that `SPILLGATE_REDIS_SERVER` names, with the module that
+//! `SPILLGATE_REDIS_MODULE` names, if any.
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
@@ -55,6 +56,12 @@ impl Server {
         }
         if !server.is_sentinel {
             lines += "save \"\"\nrepl-diskless-sync-delay 0\n";
+            if let Some(module) = std::env::var("SPILLGATE_REDIS_MODULE")
+                .ok()
+                .filter(|it| !it.is_empty())
+            {
+                lines += &format!("loadmodule {module}\n");
+            }
         }
         fs::write(server.config_path(), lines).expect("cannot write the configuration");
         server

@@ -11,6 +11,8 @@ mod meter;
 #[cfg(feature = "_shared")]
 mod recall;
 
+#[cfg(feature = "_shared")]
+pub(crate) use entries::Many;
 pub(crate) use entries::{Entries, Entry, One};
 pub(crate) use ledger::Ledger;
 pub(crate) use marks::{Mark, Marks};

@@ -18,6 +18,9 @@ use std::sync::Arc;
 pub(crate) use self::entry::{Entry, Grouping, Member, decide};
 use self::memory::Terms;
 pub use self::memory::{Found, MemoryStats, MemoryStore, MemoryStoreBuilder, Restored, StateFile};
+#[cfg(feature = "_module")]
+#[doc(hidden)]
+pub use self::redis::module;
 #[cfg(feature = "_shared")]
 use self::shared::SharedStore;
 #[cfg(feature = "_shared")]

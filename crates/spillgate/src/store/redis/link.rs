@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::error::Error as _;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, io};
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, RedisConnectionInfo, RedisError, Value, cmd};
+use redis::{AsyncConnectionConfig, FromRedisValue, RedisConnectionInfo, RedisError, Value, cmd};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -15,6 +16,7 @@ use tokio::task::JoinHandle;
 
 use super::names::Names;
 use super::reach::Reach;
+use super::script::SCRIPT;
 use super::tls::{self, Tls};
 use super::url::{Address, Login};
 use crate::Error;
@@ -56,6 +58,8 @@ pub(super) struct Link {
     /// It does not answer `HELLO` as Redis and Valkey do.
     pub is_proxy: bool,
     reach: Mutex<Reach>,
+    has_module: AtomicBool,
+    has_warned_of_module: AtomicBool,
     is_retired: Arc<watch::Sender<bool>>,
     _driver: Task,
 }
@@ -92,18 +96,10 @@ impl Dialler {
                 other => other.map_err(|error| failure(address, &error))?,
             }
         }
-        let hello = cmd("HELLO")
-            .arg(2)
-            .query_async::<HashMap<String, Value>>(&mut connection)
-            .await;
-        match hello {
+        match link.hello().await {
             Ok(fields) => {
-                let text = |name| match fields.get(name) {
-                    Some(Value::BulkString(text)) => String::from_utf8_lossy(text).into_owned(),
-                    _ => String::new(),
-                };
-                link.mode = text("mode");
-                link.is_proxy = !matches!(&*text("server"), "redis" | "valkey");
+                link.mode = field(&fields, "mode");
+                link.is_proxy = !matches!(&*field::<String>(&fields, "server"), "redis" | "valkey");
             }
             Err(error) if error.code() == Some("NOAUTH") => {
                 return Err(refused(
@@ -171,6 +167,8 @@ impl Link {
             mode: String::new(),
             is_proxy: true,
             reach: Mutex::new(Reach::All),
+            has_module: AtomicBool::new(false),
+            has_warned_of_module: AtomicBool::new(false),
             is_retired,
             _driver: Task::spawn(async move {
                 driver.await;
@@ -181,6 +179,46 @@ impl Link {
 
     pub fn connection(&self) -> MultiplexedConnection {
         self.connection.clone()
+    }
+
+    /// Asks the server about itself, which needs no permission, and notes whether it has our module.
+    pub async fn hello(&self) -> Result<Fields, RedisError> {
+        let fields = cmd("HELLO")
+            .arg(2)
+            .query_async(&mut self.connection())
+            .await?;
+        let modules: Vec<Fields> = field(&fields, "modules");
+        let ours = modules
+            .iter()
+            .find(|it| field::<String>(it, "name") == "spillgate");
+        let fits = ours.map(|it| field::<i64>(it, "ver") == SCRIPT.version());
+        if fits == Some(false) {
+            self.warn_of_module("it is of another version of Spillgate");
+        }
+        self.has_module.store(fits == Some(true), Relaxed);
+        Ok(fields)
+    }
+
+    pub fn has_module(&self) -> bool {
+        self.has_module.load(Relaxed) && !self.is_proxy
+    }
+
+    /// Whether this answer to the module's command says that it did not run, and the script should.
+    pub fn loses_module(&self, error: &RedisError) -> bool {
+        match error.code() {
+            Some("NOPERM") => self.warn_of_module("this user needs +spillgate.run"),
+            Some("NOSCRIPT") => {}
+            _ if says(error, "unknown command") => {}
+            _ => return false,
+        }
+        self.has_module.store(false, Relaxed);
+        true
+    }
+
+    fn warn_of_module(&self, why: &str) {
+        if !self.has_warned_of_module.swap(true, Relaxed) {
+            tracing::warn!("Redis has the spillgate module, but the script is used instead: {why}");
+        }
     }
 
     pub fn reach(&self) -> Reach {
@@ -217,6 +255,14 @@ impl Link {
             .wait_for(|is_retired| *is_retired)
             .await;
     }
+}
+
+type Fields = HashMap<String, Value>;
+
+/// Empty if it is missing, or of another type.
+fn field<T: FromRedisValue + Default>(fields: &Fields, name: &str) -> T {
+    let value = fields.get(name).map(T::from_redis_value_ref);
+    value.and_then(Result::ok).unwrap_or_default()
 }
 
 fn says(error: &RedisError, words: &str) -> bool {

@@ -5,14 +5,17 @@
 //! only after a reply that says it did not run.
 
 mod link;
+#[cfg(feature = "_module")]
+pub mod module;
 mod names;
 mod node;
 mod reach;
+mod script;
 mod tls;
 mod topology;
 mod url;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -20,41 +23,16 @@ use redis::{Cmd, RedisError, RedisResult, Value};
 
 use self::link::{Link, Task, failure, is_cross_slot};
 use self::names::Names;
+use self::script::{PROBE, SCRIPT};
 use self::topology::Topology;
 use self::url::Url;
 use super::shared::wire::Call;
 use super::shared::{Backend, Failure};
 use crate::Error;
 
-static MACHINES: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("lua/start.lua"),
-        include_str!("lua/plain.lua"),
-        include_str!("lua/request.lua"),
-        include_str!("lua/marks.lua"),
-        include_str!("lua/meter.lua"),
-        include_str!("lua/folds.lua"),
-        include_str!("lua/ledger.lua"),
-        include_str!("lua/steps.lua"),
-    ))
-});
-static PROBE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/probe.lua")));
-
 /// Two nodes can point at each other for a moment while a slot changes hands.
 const PROMPT_REDIRECTIONS: usize = 2;
 const REDIRECTION_PAUSE: Duration = Duration::from_millis(5);
-
-struct Script {
-    source: &'static str,
-    hash: String,
-}
-
-impl Script {
-    fn new(source: &'static str) -> Self {
-        let hash = redis::Script::new(source).get_hash().into();
-        Self { source, hash }
-    }
-}
 
 pub(super) struct Redis {
     topology: Arc<Topology>,
@@ -136,26 +114,20 @@ impl Redis {
         call: &Call,
         is_guest: bool,
     ) -> RedisResult<Vec<u8>> {
+        let run = |verb, script| send(link, self.command(verb, script, lane, call), is_guest);
         let script = if call.keys.is_empty() {
             &PROBE
         } else {
-            &MACHINES
+            &SCRIPT
         };
-        match send(
-            link,
-            self.command("EVALSHA", &script.hash, lane, call),
-            is_guest,
-        )
-        .await
-        {
-            Err(error) if error.code() == Some("NOSCRIPT") => {
-                send(
-                    link,
-                    self.command("EVAL", script.source, lane, call),
-                    is_guest,
-                )
-                .await
+        if link.has_module() && !call.keys.is_empty() {
+            match run("SPILLGATE.RUN", &script.hash).await {
+                Err(error) if link.loses_module(&error) => {}
+                other => return other,
             }
+        }
+        match run("EVALSHA", &script.hash).await {
+            Err(error) if error.code() == Some("NOSCRIPT") => run("EVAL", script.source).await,
             other => other,
         }
     }
@@ -178,7 +150,11 @@ impl Redis {
             self.names.write(key, &mut name);
             command.arg(&name[..]);
         }
-        command.arg(&call.request[..]).arg(&call.plain[..]);
+        // An error that quotes the arguments stops at a zero byte. The rest might not be UTF-8, which
+        // the `redis` crate would take for a broken connection.
+        command
+            .arg([&[0], &call.request[..]].concat())
+            .arg(&call.plain[..]);
         command
     }
 }

@@ -16,7 +16,7 @@ use super::url::Address;
 use crate::store::shared::{Failure, within};
 
 const PING_EVERY: Duration = Duration::from_millis(250);
-const MEASURE_PROXY_EVERY: Duration = Duration::from_secs(2);
+const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(2);
 /// The pause between attempts to connect, while calls wait for one and while none does.
 const REDIAL_WANTED: Duration = Duration::from_millis(10);
 const REDIAL_IDLE: Duration = Duration::from_millis(500);
@@ -90,7 +90,7 @@ async fn keep(
         match attempt {
             Ok(link) => {
                 let silence = pin!(falls_silent(&link, dialler.patience));
-                let watching = pin!(watch_proxy(&link, &dialler));
+                let watching = pin!(watch_server(&link, &dialler));
                 select(pin!(link.retired()), select(silence, watching)).await;
                 link.retire();
             }
@@ -112,11 +112,14 @@ async fn falls_silent(link: &Link, patience: Duration) {
     }
 }
 
-/// A proxy can be given more servers while our connection to it stays open. Never ends.
-async fn watch_proxy(link: &Link, dialler: &Dialler) {
-    while link.is_proxy && link.reach() != Reach::OneKey {
-        time::sleep(MEASURE_PROXY_EVERY).await;
-        let _ = link.measure_reach(&dialler.names).await;
+/// While our connection stays open, a proxy can be given more servers, and Redis the module. Never ends.
+async fn watch_server(link: &Link, dialler: &Dialler) {
+    loop {
+        time::sleep(LOOK_AGAIN_EVERY).await;
+        if !link.is_proxy {
+            let _ = link.hello().await;
+        } else if link.reach() != Reach::OneKey {
+            let _ = link.measure_reach(&dialler.names).await;
+        }
     }
-    std::future::pending().await
 }

@@ -147,7 +147,8 @@ async fn a_silent_connection_is_replaced() {
     let server = Server::start();
     let store = spillgate::Store::connect(&server.url()).await.unwrap();
     until_healthy(&store).await;
-    let connections = || server.info("cmdstat_hello");
+    // Only a new connection tests where its keys go.
+    let connections = || server.info("cmdstat_eval");
     let before = connections();
     // Connections stay open, and get no answer for this long.
     server.call::<()>("CLIENT PAUSE 4000");

@@ -41,7 +41,7 @@ local function muldiv(a, b, c, d)
 end
 
 local request = ARGV[1]
-position = 12
+position = 13
 
 local function ttl(wait)
   return digits((wait - wait % 1e6) / 1e6 + margin)

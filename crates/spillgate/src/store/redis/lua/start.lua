@@ -1,6 +1,6 @@
 -- The meter and the ledger, as in algorithm/*.rs, which gives the reasons for what they do.
--- store/shared/wire/ describes the request (ARGV[1]) and the reply. Generated timelines hold this
--- copy to the original.
+-- store/shared/wire/ describes the request (ARGV[1], after a zero byte) and the reply.
+-- Generated timelines hold this copy to the original.
 --
 -- The script is this file, then plain, request, marks, meter, folds, ledger and steps. Most calls
 -- end in plain.lua. `key` is an index into KEYS.
@@ -15,7 +15,7 @@ local KEYS, floor, unpack = KEYS, math.floor, table.unpack or unpack
 -- The header of form 3, with both of its sizes as one number.
 local LEDGER = '>BHI7I4I4I4I7I7I7'
 
-local now, ask_count, step_count = read('>I7HH', ARGV[1])
+local now, ask_count, step_count = read('>xI7HH', ARGV[1])
 -- A key outlives its usage by a second or two, in case the clock steps back. A manual clock says
 -- nothing about real time, so its keys get an hour more.
 local margin = now > 0 and 3600 or 2

@@ -40,7 +40,9 @@ mod stored;
 use foldhash::{HashMap, HashMapExt};
 use smallvec::{SmallVec, smallvec};
 
-use self::reply::Reader;
+pub(in crate::store) use self::reply::Reader;
+#[cfg(feature = "_module")]
+pub(in crate::store) use self::stored::Stored;
 use super::{Backend, Failure, LANES, Members};
 use crate::algorithm::{self, Ask, CALENDAR_WAIT, Effect, MAX_USED, Meter, Op, all_or_nothing};
 use crate::rate::DAY;
@@ -48,7 +50,7 @@ use crate::{Algorithm, Decision, Error, Limit, Receipt, Refill};
 
 pub(super) const DAMAGED: &str = "a key in the store holds a value that this version cannot read";
 
-pub(super) const LARGEST: u64 = (1 << 53) - 1;
+pub(in crate::store) const LARGEST: u64 = (1 << 53) - 1;
 
 /// Names one key's state under one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -454,6 +456,7 @@ fn write_edges(out: &mut Vec<u8>, window_at: impl Fn(u64) -> (u64, u64), now: u6
     edges.into_iter().for_each(|edge| put_u56(out, edge));
 }
 
-fn put_u56(out: &mut Vec<u8>, value: u64) {
+#[inline]
+pub(in crate::store) fn put_u56(out: &mut Vec<u8>, value: u64) {
     out.extend_from_slice(&value.to_be_bytes()[1..]);
 }

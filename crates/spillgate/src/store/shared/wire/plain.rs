@@ -13,6 +13,7 @@
 //! ```
 
 use super::reply::Reader;
+use super::stored::width_for;
 use super::{Order, Plan, StateKey, Step, kind_of_key, put_u56};
 use crate::algorithm::{self, Machine, Op};
 use crate::{Algorithm, Decision, Limit, Refill};
@@ -43,11 +44,6 @@ fn slots_of(limit: &Limit) -> u16 {
         Algorithm::SlidingCounter => limit.slots,
         _ => 0,
     }
-}
-
-/// The bytes that a stored ledger gives to each expiry or total, if they differ by up to `span`.
-pub(in crate::store) fn width_for(span: u64) -> u8 {
-    (span.max(1).ilog2() / 8 + 1).min(7) as u8
 }
 
 impl Plan {

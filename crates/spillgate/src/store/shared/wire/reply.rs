@@ -44,12 +44,14 @@ impl Report {
 pub(in crate::store) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk()?;
         self.0 = rest;
         Some(*bytes)
     }
 
+    #[inline]
     pub fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
         self.0.split_off(..count)
     }
@@ -60,15 +62,29 @@ impl<'a> Reader<'a> {
             return Some(0);
         };
         self.0 = rest;
-        Some(u16::from_be_bytes(self.take()?).into())
+        self.u16().map(usize::from)
     }
 
+    #[inline]
+    pub fn u16(&mut self) -> Option<u16> {
+        self.take().map(u16::from_be_bytes)
+    }
+
+    #[inline]
     pub fn u56(&mut self) -> Option<u64> {
         let mut bytes = [0; 8];
         bytes[1..].copy_from_slice(&self.take::<7>()?);
         Some(u64::from_be_bytes(bytes)).filter(|value| *value <= LARGEST)
     }
 
+    #[inline]
+    pub fn level(&mut self, limit: &Limit) -> Option<u128> {
+        let whole = self.u56().filter(|whole| *whole <= 1 << 52)?;
+        let fraction = self.u56().filter(|fraction| *fraction <= 1 << 45)?;
+        Some(u128::from(whole) * u128::from(limit.rate.period) + u128::from(fraction))
+    }
+
+    #[inline]
     pub fn meter(&mut self, limit: &Limit) -> Option<Option<Meter>> {
         let mut meter = Meter::default();
         match self.take()? {
@@ -76,11 +92,10 @@ impl<'a> Reader<'a> {
             [255] => return Some(None),
             [form @ (1 | 2 | 6)] => {
                 meter.time = self.u56()?;
-                meter.level = u128::from(self.u56()?) * u128::from(limit.rate.period)
-                    + u128::from(self.u56()?);
+                meter.level = self.level(limit)?;
                 let held = &mut meter.held;
                 if form >= 2 {
-                    held.units = self.u56()?;
+                    held.units = self.u56().filter(|units| *units <= 1 << 52)?;
                     held.release = self.u56().filter(|release| *release >= meter.time)?;
                 }
                 if form == 6 {
@@ -95,7 +110,7 @@ impl<'a> Reader<'a> {
 
     pub(super) fn report(&mut self) -> Option<Report> {
         Some(Report {
-            times_charged: u16::from_be_bytes(self.take()?),
+            times_charged: self.u16()?,
             retry_after: self.u56()?,
             delay: self.u56()?,
             used: self.u56()?,
