@@ -151,3 +151,39 @@ fn one_client_never_gets_the_response_of_another() {
     assert_eq!(client.read_reply().body, "ok");
     pass(&mut client, &upstream, Request::get("/").to_bytes());
 }
+
+#[test]
+fn a_connection_is_not_used_again_if_its_response_leaves_any_doubt() {
+    let (proxy, upstream) = set_up(&[]);
+    let chunks = "Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n";
+    let sized = "Content-Length: 2\r\n\r\nok";
+    for (response, is_kept) in [
+        (
+            format!("1.1 200 OK\r\nContent-Length: 1\r\n{chunks}"),
+            false,
+        ),
+        (format!("1.1 200 OK\r\n{chunks}\r\n"), false),
+        (
+            format!("1.1 200 OK\r\nConnection: close\r\nConnection: keep-alive\r\n{sized}"),
+            false,
+        ),
+        (format!("1.0 200 OK\r\n{sized}"), false),
+        (
+            format!("1.0 200 OK\r\nConnection: Keep-Alive\r\n{sized}"),
+            true,
+        ),
+        (format!("1.1 200 OK\r\nContent-Length: 2\r\n{sized}"), true),
+    ] {
+        let (mut client, mut service) = warm(&proxy, &upstream);
+        client.write(Request::get("/").to_bytes());
+        Seen::read(&mut service);
+        service.write(format!("HTTP/{response}"));
+        assert_eq!(client.read_reply().body, "ok", "{response}");
+        if is_kept {
+            client.write(Request::get("/").to_bytes());
+            Seen::read(&mut service);
+            drop(client);
+        }
+        assert!(service.is_closed(), "{response}");
+    }
+}

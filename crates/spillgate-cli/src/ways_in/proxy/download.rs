@@ -1,15 +1,14 @@
 //! A response's body on its way to the client.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 
 use super::connection::InProgress;
-use super::failure::Failure;
 use super::upstream::Lease;
 use super::{BoxError, Port, headers};
 
@@ -27,8 +26,6 @@ pub enum Content {
 
 /// The upstream's body, and the connection that brings it.
 pub struct Relayed {
-    // Dropped before `lease`, which then finds out whether the connection can be used again.
-    body: Incoming,
     lease: Lease,
     /// How long the upstream may pause between pieces.
     silence: Duration,
@@ -51,8 +48,8 @@ impl Download {
 }
 
 impl Relayed {
-    pub(super) fn new(body: Incoming, headers: &HeaderMap, lease: Lease, port: &Port) -> Self {
-        let is_stream = body.size_hint().exact().is_none()
+    pub(super) fn new(headers: &HeaderMap, lease: Lease, port: &Port) -> Self {
+        let is_stream = lease.length().is_none()
             && (headers::is_event_stream(headers) || headers::is_grpc(headers));
         let silence = if is_stream {
             port.stream_timeout
@@ -60,7 +57,6 @@ impl Relayed {
             port.upstream_timeout
         };
         Self {
-            body,
             lease,
             silence,
             is_stream,
@@ -68,15 +64,7 @@ impl Relayed {
     }
 
     pub fn length(&self) -> Option<u64> {
-        self.body.size_hint().exact()
-    }
-
-    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        let next = |cx: &mut Context<'_>| Pin::new(&mut self.body).poll_frame(cx);
-        Poll::Ready(match ready!(self.lease.poll(cx, self.silence, next)) {
-            Ok(next) => next.map(|frame| frame.map_err(|error| self.lease.blame(error))),
-            Err(failure) => Some(Err(failure)),
-        })
+        self.lease.length()
     }
 }
 
@@ -92,7 +80,10 @@ impl Body for Download {
         let next = match content {
             Content::Ours(text) if text.is_empty() => Poll::Ready(None),
             Content::Ours(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text))))),
-            Content::Relayed(relayed) => relayed.poll_next(cx),
+            Content::Relayed(relayed) => relayed
+                .lease
+                .poll_frame(cx, relayed.silence)
+                .map(Result::transpose),
         };
         request.client.note_body_poll(next.is_ready());
         // An error breaks the connection or stream off, so that a part never passes for the whole.
@@ -105,14 +96,17 @@ impl Body for Download {
     fn is_end_stream(&self) -> bool {
         match &self.content {
             Content::Ours(text) => text.is_empty(),
-            Content::Relayed(relayed) => relayed.body.is_end_stream(),
+            Content::Relayed(relayed) => relayed.lease.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.content {
             Content::Ours(text) => SizeHint::with_exact(text.len() as u64),
-            Content::Relayed(relayed) => relayed.body.size_hint(),
+            Content::Relayed(relayed) => relayed
+                .length()
+                .map(SizeHint::with_exact)
+                .unwrap_or_default(),
         }
     }
 }

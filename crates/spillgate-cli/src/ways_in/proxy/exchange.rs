@@ -90,8 +90,10 @@ async fn pass_on(
     });
     let upgrade = upgrade.flatten();
     let is_followed = matches!(admitted, Admitted::Open(_));
-    let sending = (proxy.upstream).send(head, upload, upgrade.is_some(), is_followed);
+    let sending = (proxy.upstream).send(&mut head, upload, upgrade.is_some(), is_followed);
     let sent = sending.await;
+    // Its parts keep the buffer that hyper will read the next request into.
+    drop(head);
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
     let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {
@@ -188,11 +190,11 @@ enum Relay {
 
 fn relay(
     proxy: &Proxy,
-    response: Response<Incoming>,
+    response: Response<()>,
     lease: Lease,
     upgrade: Option<OnUpgrade>,
 ) -> Result<Relay, Failure> {
-    let (mut head, body) = response.into_parts();
+    let (mut head, ()) = response.into_parts();
     let survey = headers::normalize_response(&mut head)?;
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
         let client = upgrade.filter(|_| survey.is_websocket());
@@ -203,7 +205,7 @@ fn relay(
         let response = Response::from_parts(head, Bytes::new());
         return Ok(Relay::Tunnel(response, Box::pin(tunnel)));
     }
-    let body = Relayed::new(body, &head.headers, lease, &proxy.port);
+    let body = Relayed::new(&head.headers, lease, &proxy.port);
     Ok(Relay::Body(Response::from_parts(head, body)))
 }
 

@@ -11,7 +11,7 @@ pub enum Failure {
     Unreachable(anyhow::Error),
     ConnectTimeout,
     Silent,
-    Broken(hyper::Error),
+    Broken(anyhow::Error),
     /// The response is one that cannot be passed on.
     Unfit(&'static str),
     ClientStalled,
@@ -19,6 +19,15 @@ pub enum Failure {
 }
 
 impl Failure {
+    #[cold]
+    pub fn broken(error: impl Into<anyhow::Error>) -> Self {
+        Self::Broken(error.into())
+    }
+
+    pub fn closed(when: &str) -> Self {
+        Self::Broken(anyhow::anyhow!("closed the connection {when}"))
+    }
+
     /// The public reads this, so it does not name the upstream.
     pub fn problem(&self) -> Problem {
         use StatusCode as Status;
@@ -54,10 +63,7 @@ impl Failure {
             Self::Unreachable(error) => format!("cannot connect: {error:#}"),
             Self::ConnectTimeout => "no connection within --connect-timeout".into(),
             Self::Silent => "silent for longer than --upstream-timeout".into(),
-            Self::Broken(error) => {
-                let causes = anyhow::Chain::new(error).map(ToString::to_string);
-                causes.collect::<Vec<_>>().join(": ")
-            }
+            Self::Broken(error) => format!("{error:#}"),
             Self::Unfit(cause) => (*cause).into(),
             Self::ClientStalled | Self::ClientBrokeOff => return None,
         })

@@ -97,7 +97,7 @@ impl Survey {
         self.is_websocket
     }
 
-    /// Returns false if the body has a transfer coding that hyper has not undone.
+    /// Returns false if the body has a transfer coding that has not been undone.
     fn strip_hop_by_hop(&mut self, headers: &mut HeaderMap, may_upgrade: bool) -> bool {
         if !self.has_hop_by_hop {
             return true;
@@ -265,17 +265,20 @@ fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(Role) -> bool) {
 }
 
 /// The members of a comma-separated list, over all its lines.
-fn items<'a>(
+pub fn items<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     let lines = headers.get_all(name).into_iter();
-    (lines.flat_map(|line| line.as_bytes().split(|&b| b == b',')))
-        .map(<[u8]>::trim_ascii)
-        .filter(|item| !item.is_empty())
+    lines.flat_map(|line| members(line.as_bytes()))
 }
 
-fn is(item: &[u8], word: &str) -> bool {
+pub fn members(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let items = line.split(|&b| b == b',').map(<[u8]>::trim_ascii);
+    items.filter(|item| !item.is_empty())
+}
+
+pub fn is(item: &[u8], word: &str) -> bool {
     item.eq_ignore_ascii_case(word.as_bytes())
 }
 

@@ -109,7 +109,7 @@ impl Upload {
         self.0.is_none()
     }
 
-    pub fn length(&self) -> Option<u64> {
+    fn length(&self) -> Option<u64> {
         (self.0.as_ref()).map_or(Some(0), |state| state.borrow().length)
     }
 
@@ -143,6 +143,10 @@ impl Upload {
     pub fn last_progress(&self) -> Option<Instant> {
         let state = self.0.as_ref()?.borrow();
         Some(state.last_taken.unwrap_or_else(Instant::now))
+    }
+
+    pub fn has_fault(&self) -> bool {
+        (self.0.as_ref()).is_some_and(|state| state.borrow().fault.is_some())
     }
 
     /// What the client did wrong, if it did.
@@ -220,7 +224,7 @@ impl Body for Outgoing {
         })
     }
 
-    /// hyper asks only before the first piece.
+    /// It is asked only before the first piece.
     fn size_hint(&self) -> SizeHint {
         (self.upload.length()).map_or_else(SizeHint::new, SizeHint::with_exact)
     }

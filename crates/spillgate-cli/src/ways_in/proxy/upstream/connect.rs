@@ -4,8 +4,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -44,12 +42,6 @@ struct Tls {
     http1_only: TlsConnector,
 }
 
-pub struct Opened {
-    pub stream: Stream,
-    pub probe: Probe,
-    pub is_http2: bool,
-}
-
 impl Connector {
     pub fn new(target: &Target, settings: &ProxySettings) -> anyhow::Result<Self> {
         let authorities = settings.upstream_ca.as_deref();
@@ -83,16 +75,13 @@ impl Connector {
         })
     }
 
-    pub(super) async fn open(&self, needs_http1: bool) -> io::Result<Opened> {
+    /// Also says whether the connection is for HTTP/2.
+    pub(super) async fn open(&self, needs_http1: bool) -> io::Result<(Stream, bool)> {
         let stream = self.dial().await?;
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-        let probe = Probe::default();
-        let tcp = Tcp {
-            stream,
-            probe: probe.clone(),
-        };
-        let (stream, is_http2) = match &self.tls {
+        let tcp = Tcp(stream);
+        Ok(match &self.tls {
             None => {
                 let is_http2 = self.target.scheme == Scheme::H2c && !needs_http1;
                 (Either::Left(tcp), is_http2)
@@ -106,11 +95,6 @@ impl Connector {
                 let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP_2);
                 (Either::Right(Box::new(stream)), is_http2)
             }
-        };
-        Ok(Opened {
-            stream,
-            probe,
-            is_http2,
         })
     }
 
@@ -132,22 +116,18 @@ impl Connector {
     }
 }
 
-/// Makes the next read of an idle connection ask the kernel whether it is still open. A plain read
-/// goes by what the event loop last heard, which on a busy thread is milliseconds old.
-#[derive(Clone, Default)]
-pub struct Probe(Arc<AtomicBool>);
-
-impl Probe {
-    pub fn arm(&self) {
-        self.0.store(true, Relaxed);
-    }
+/// Asks the kernel whether the connection is still open, with nothing to read.
+pub fn is_silent(stream: &Stream) -> bool {
+    let tcp = match stream {
+        Either::Left(tcp) => tcp,
+        Either::Right(tls) => tls.get_ref().0,
+    };
+    let peeked = SockRef::from(&tcp.0).peek(&mut [MaybeUninit::uninit()]);
+    peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
-/// A TCP stream that obeys a [`Probe`].
-pub struct Tcp {
-    stream: TcpStream,
-    probe: Probe,
-}
+/// A TCP stream on which a write never finds the other end gone.
+pub struct Tcp(TcpStream);
 
 impl AsyncRead for Tcp {
     fn poll_read(
@@ -155,14 +135,7 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.probe.0.load(Relaxed) {
-            self.probe.0.store(false, Relaxed);
-            let peeked = SockRef::from(&self.stream).peek(&mut [MaybeUninit::uninit()]);
-            if !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-                return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
-            }
-        }
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        Pin::new(&mut self.0).poll_read(cx, buf)
     }
 }
 
@@ -172,9 +145,9 @@ impl AsyncWrite for Tcp {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        match Pin::new(&mut self.stream).poll_write(cx, buf) {
-            // An upstream that refuses a body answers and closes. hyper would report the failed
-            // write and lose the answer; this way it reads on, and finds the answer or the end.
+        match Pin::new(&mut self.0).poll_write(cx, buf) {
+            // An upstream that refuses a body answers and closes. Reporting the failed write
+            // would lose the answer; this way we read on, and find the answer or the end.
             Poll::Ready(Err(error)) if is_hang_up(&error) => Poll::Ready(Ok(buf.len())),
             other => other,
         }
@@ -185,7 +158,7 @@ impl AsyncWrite for Tcp {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }
 

@@ -7,6 +7,10 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 use h2::Reason;
+use http::header::HOST;
+use http::request::Parts;
+use http::uri::{self, Authority};
+use http::{Request, Uri, Version};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::rt::Executor;
 use hyper_util::rt::TokioIo;
@@ -14,6 +18,7 @@ use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use super::connect::Stream;
+use crate::settings::{Scheme, Target};
 use crate::ways_in::proxy::upload::Outgoing;
 use crate::ways_in::proxy::{BUFFER_BYTES, STREAM_WINDOW};
 
@@ -77,6 +82,23 @@ impl Http2 {
     pub fn has_room(self: &Rc<Self>) -> bool {
         self.is_open() && self.streams() < self.max_streams.get()
     }
+}
+
+/// A copy of the request for HTTP/2, which names the scheme and the host in the target.
+pub fn request(head: &Parts, body: Outgoing, target: &Target) -> Request<Outgoing> {
+    let mut request = Request::new(body);
+    (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
+    let host = request.headers_mut().remove(HOST);
+    let host = host.and_then(|host| Authority::from_maybe_shared(host).ok());
+    let mut parts = head.uri.clone().into_parts();
+    parts.authority = host.or_else(|| Some(target.authority.clone()));
+    parts.scheme = Some(match target.scheme {
+        Scheme::Https => uri::Scheme::HTTPS,
+        Scheme::Http | Scheme::H2c => uri::Scheme::HTTP,
+    });
+    *request.uri_mut() = Uri::from_parts(parts).expect("it has a scheme, a host and a path");
+    *request.version_mut() = Version::HTTP_2;
+    request
 }
 
 /// Whether the upstream has promised that it did nothing with the request (RFC 9113, section 8.7).

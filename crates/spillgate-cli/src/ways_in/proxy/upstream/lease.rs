@@ -1,17 +1,17 @@
 //! One request's use of a connection, from sending it to the end of its response.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
-use hyper::body::Incoming;
+use http::Response;
+use http::request::Parts;
+use hyper::body::{Body, Frame, Incoming};
 use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::time::{Instant, timeout};
-use tokio_util::either::Either;
 
 use super::Upstream;
 use super::connect::Stream;
@@ -23,7 +23,24 @@ use crate::ways_in::proxy::upload::{Outgoing, Upload};
 
 pub enum Link {
     Http1(Box<Http1>),
-    Http2(Rc<Http2>, Patience),
+    Http2(Box<Shared>),
+}
+
+/// One stream of an HTTP/2 connection.
+pub struct Shared {
+    body: Option<Incoming>,
+    connection: Rc<Http2>,
+    patience: Patience,
+}
+
+impl From<Rc<Http2>> for Link {
+    fn from(connection: Rc<Http2>) -> Self {
+        Self::Http2(Box::new(Shared {
+            body: None,
+            connection,
+            patience: Patience::default(),
+        }))
+    }
 }
 
 /// Dropping it returns the connection to the pool, if it is fit for another request.
@@ -32,7 +49,6 @@ pub struct Lease {
     link: Option<Link>,
     upstream: Rc<Upstream>,
     upload: Upload,
-    is_answered: bool,
 }
 
 /// What is known of a request that got no response.
@@ -52,78 +68,100 @@ impl Lease {
             link: Some(link),
             upstream: Rc::clone(upstream),
             upload: upload.clone(),
-            is_answered: false,
         }
     }
 
+    /// Once there is a response, `head` may have lost its headers.
     pub(super) async fn send(
         &mut self,
-        request: Request<Outgoing>,
-    ) -> Result<Response<Incoming>, (Failure, Fate)> {
-        let mut response = pin!(match self.link.as_mut().expect("a lease has its link") {
+        head: &mut Parts,
+        body: Outgoing,
+    ) -> Result<Response<()>, (Failure, Fate)> {
+        let (silence, upload) = (self.upstream.silence, &self.upload);
+        let sent = match self.link.as_mut().expect("a lease has its link") {
             Link::Http1(connection) => {
-                connection.patience.renew();
-                Either::Left(connection.sender.try_send_request(request))
+                connection.start(head, body);
+                let response = poll_fn(|cx| {
+                    let response = connection.poll_head(cx, head);
+                    unless_silent(cx, response, (&mut connection.patience, silence), upload)
+                });
+                response.await.map_err(|failure| match failure {
+                    Failure::Broken(_) => (failure, Fate::Unknown),
+                    _ => (failure, Fate::Failed),
+                })
             }
-            Link::Http2(connection, _) => {
-                let mut sender = connection.sender.clone();
-                Either::Right(Box::pin(sender.try_send_request(request)))
+            Link::Http2(shared) => {
+                let request = http2::request(head, body, self.upstream.target());
+                let mut response =
+                    Box::pin(shared.connection.sender.clone().try_send_request(request));
+                let response = poll_fn(|cx| {
+                    let response = response.as_mut().poll(cx).map(Ok);
+                    unless_silent(cx, response, (&mut shared.patience, silence), upload)
+                });
+                match response.await {
+                    Ok(Ok(response)) => Ok(response.map(|body| shared.body = Some(body))),
+                    Ok(Err(unsent)) => {
+                        let never_left = unsent.message().is_some();
+                        let error = unsent.into_error();
+                        let fate = if never_left || http2::was_refused(&error) {
+                            Fate::Untouched
+                        } else if error.is_parse() || http2::was_reset(&error) || upload.has_fault()
+                        {
+                            Fate::Failed
+                        } else {
+                            Fate::Unknown
+                        };
+                        if fate != Fate::Failed {
+                            shared.connection.retire();
+                        }
+                        Err((Failure::broken(error), fate))
+                    }
+                    Err(failure) => Err((failure, Fate::Failed)),
+                }
             }
-        });
-        let silence = self.upstream.silence;
-        let outcome = poll_fn(|cx| self.poll(cx, silence, |cx| response.as_mut().poll(cx))).await;
-        let unsent = match outcome.map_err(|failure| (failure, Fate::Failed))? {
-            Ok(response) => {
-                self.is_answered = true;
-                self.upload.stop_keeping();
-                return Ok(response);
-            }
-            Err(unsent) => unsent,
         };
-        let never_left = unsent.message().is_some();
-        let error = unsent.into_error();
-        let fate = if never_left || http2::was_refused(&error) {
-            Fate::Untouched
-        } else if error.is_parse() || http2::was_reset(&error) {
-            Fate::Failed
-        } else {
-            Fate::Unknown
-        };
-        if let Some(fault) = self.upload.take_fault() {
-            return Err((fault, Fate::Failed));
+        if sent.is_ok() {
+            upload.stop_keeping();
         }
-        if let Some(Link::Http2(connection, _)) = &self.link
-            && fate != Fate::Failed
-        {
-            connection.retire();
-        }
-        Err((Failure::Broken(error), fate))
+        sent.map_err(|failed| {
+            upload
+                .take_fault()
+                .map_or(failed, |fault| (fault, Fate::Failed))
+        })
     }
 
-    /// Polls something that the upstream owes us, and fails if it is silent for too long.
-    #[inline]
-    pub fn poll<T>(
+    /// The next piece of the response's body. The upstream may pause for `silence`.
+    pub fn poll_frame(
         &mut self,
         cx: &mut Context<'_>,
         silence: Duration,
-        mut owed: impl FnMut(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<Result<T, Failure>> {
-        let (outcome, patience) = match self.link.as_mut().expect("a lease has its link") {
-            Link::Http1(connection) => (connection.drive(cx, owed), &mut connection.patience),
-            Link::Http2(_, patience) => (owed(cx), patience),
+    ) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
+        let (next, patience) = match self.link.as_mut().expect("a lease has its link") {
+            Link::Http1(connection) => (connection.poll_frame(cx), &mut connection.patience),
+            Link::Http2(shared) => {
+                let body = Pin::new(shared.body.as_mut().expect("the response has come"));
+                let next = body.poll_frame(cx).map(Option::transpose);
+                (next.map_err(Failure::broken), &mut shared.patience)
+            }
         };
-        if outcome.is_ready() {
-            patience.renew();
-            return outcome.map(Ok);
-        }
-        ready!(patience.poll_lost_since(cx, silence, || self.upload.last_progress()));
-        self.is_answered = false;
-        Poll::Ready(Err(Failure::Silent))
+        let next = unless_silent(cx, next, (patience, silence), &self.upload);
+        next.map_err(|failure| self.upload.take_fault().unwrap_or(failure))
     }
 
-    /// Says whose fault it is that a response broke off.
-    pub fn blame(&self, error: hyper::Error) -> Failure {
-        (self.upload.take_fault()).unwrap_or(Failure::Broken(error))
+    /// How much of the response's body is left, if that is known.
+    pub fn length(&self) -> Option<u64> {
+        match self.link.as_ref()? {
+            Link::Http1(connection) => connection.length(),
+            Link::Http2(shared) => shared.body.as_ref()?.size_hint().exact(),
+        }
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        match &self.link {
+            // Trailers may yet come.
+            Some(Link::Http2(shared)) => shared.body.as_ref().is_none_or(Body::is_end_stream),
+            _ => self.length() == Some(0),
+        }
     }
 
     /// Tells the upstream that no more of the request will come, and waits for it to close too. One
@@ -142,7 +180,7 @@ impl Lease {
     /// After a 101: the stream, and the bytes that came along with the response.
     pub fn into_stream(mut self) -> Option<(Stream, Bytes)> {
         match self.link.take()? {
-            Link::Http1(connection) => connection.into_stream(),
+            Link::Http1(connection) => Some(connection.into_stream()),
             Link::Http2(..) => None,
         }
     }
@@ -152,12 +190,26 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let Upstream { pool, silence, .. } = &*self.upstream;
         match self.link.take() {
-            // Closing it tells the upstream that nobody is waiting any more.
-            Some(Link::Http1(_)) if !self.is_answered => {}
-            Some(Link::Http1(connection)) if self.upload.is_empty() => pool.give_back(connection),
-            Some(Link::Http1(connection)) => pool.give_back_once_sent(connection, *silence),
-            Some(Link::Http2(connection, _)) => connection.last_used.set(Instant::now()),
+            // One that is closed instead tells the upstream that nobody is waiting any more.
+            Some(Link::Http1(connection)) => pool.give_back(connection, *silence),
+            Some(Link::Http2(shared)) => shared.connection.last_used.set(Instant::now()),
             None => {}
         }
     }
+}
+
+/// Passes on what the upstream owes us, or fails once it has been silent for too long.
+#[inline]
+fn unless_silent<T>(
+    cx: &mut Context<'_>,
+    owed: Poll<Result<T, Failure>>,
+    (patience, silence): (&mut Patience, Duration),
+    upload: &Upload,
+) -> Poll<Result<T, Failure>> {
+    if owed.is_ready() {
+        patience.renew();
+        return owed;
+    }
+    ready!(patience.poll_lost_since(cx, silence, || upload.last_progress()));
+    Poll::Ready(Err(Failure::Silent))
 }

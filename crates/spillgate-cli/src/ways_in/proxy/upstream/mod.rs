@@ -11,16 +11,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{HOST, TRANSFER_ENCODING};
+use http::header::HOST;
 use http::request::Parts;
-use http::uri::{self, Authority};
-use http::{HeaderValue, Request, Response, Uri, Version};
-use hyper::body::Incoming;
+use http::{Response, Version};
 use tokio::sync::Mutex;
 
 use super::failure::Failure;
 use super::headers::value_of;
-use super::patience::Patience;
 use super::upload::Upload;
 use crate::settings::{Scheme, Target};
 pub use connect::{Connector, Stream};
@@ -64,11 +61,11 @@ impl Upstream {
     /// A request that `is_followed` and breaks off fails only once the upstream has let go of it.
     pub async fn send(
         self: &Rc<Self>,
-        mut head: Parts,
+        head: &mut Parts,
         upload: Upload,
         is_upgrade: bool,
         is_followed: bool,
-    ) -> Result<(Response<Incoming>, Lease), Failure> {
+    ) -> Result<(Response<()>, Lease), Failure> {
         if let Some(host) = &self.connector.host {
             head.headers.insert(HOST, host.clone());
         } else if head.version == Version::HTTP_10 {
@@ -79,37 +76,20 @@ impl Upstream {
         // A long body cannot be sent again either.
         let has_one_chance = !is_idempotent || !upload.is_empty();
         let shared = (!is_upgrade).then(|| self.pool.share_http2()).flatten();
-        let mut pooled = match shared {
-            Some(connection) => Some(Link::Http2(connection, Patience::default())),
-            None => self.pool.take_http1(has_one_chance).map(Link::Http1),
-        };
+        let mut pooled = (shared.map(Link::from))
+            .or_else(|| self.pool.take_http1(has_one_chance).map(Link::Http1));
         let mut attempts = 0;
         loop {
             attempts += 1;
             // Before any waiting, in which the last attempt could take more of the body.
-            let mut request = Request::new(upload.attempt());
+            let body = upload.attempt();
             let was_pooled = pooled.is_some();
             let link = match pooled.take() {
                 Some(link) => link,
                 None => Box::pin(self.connect(is_upgrade)).await?,
             };
-            *request.method_mut() = head.method.clone();
-            *request.uri_mut() = head.uri.clone();
-            // The original goes and the copy stays, since hyper reuses the room in what it gets.
-            let copy = head.headers.clone();
-            *request.headers_mut() = std::mem::replace(&mut head.headers, copy);
-            match link {
-                Link::Http1(_) if upload.length().is_none() => {
-                    // hyper would take a GET of unknown length for one without a body.
-                    let chunked = HeaderValue::from_static("chunked");
-                    request.headers_mut().insert(TRANSFER_ENCODING, chunked);
-                }
-                Link::Http1(_) => {}
-                Link::Http2(..) => self.address_for_http2(&mut request),
-            }
-
             let mut lease = Lease::new(link, self, &upload);
-            let (failure, fate) = match lease.send(request).await {
+            let (failure, fate) = match lease.send(head, body).await {
                 Ok(response) => return Ok((response, lease)),
                 Err(failed) => failed,
             };
@@ -127,43 +107,26 @@ impl Upstream {
         }
     }
 
-    /// HTTP/2 names the scheme and the host in the target.
-    fn address_for_http2<B>(&self, request: &mut Request<B>) {
-        let host = request.headers_mut().remove(HOST);
-        let host = host.and_then(|host| Authority::from_maybe_shared(host).ok());
-        let mut parts = std::mem::take(request.uri_mut()).into_parts();
-        parts.authority = host.or_else(|| Some(self.target().authority.clone()));
-        parts.scheme = Some(match self.target().scheme {
-            Scheme::Https => uri::Scheme::HTTPS,
-            Scheme::Http | Scheme::H2c => uri::Scheme::HTTP,
-        });
-        *request.uri_mut() = Uri::from_parts(parts).expect("it has a scheme, a host and a path");
-        *request.version_mut() = Version::HTTP_2;
-    }
-
     async fn connect(&self, needs_http1: bool) -> Result<Link, Failure> {
         let connecting = tokio::time::timeout(self.connector.timeout, async {
             let mut _turn = None;
             if !needs_http1 && self.expects_http2.get() {
                 let turn = self.opening.lock().await;
                 if let Some(connection) = self.pool.share_http2() {
-                    return Ok(Link::Http2(connection, Patience::default()));
+                    return Ok(connection.into());
                 }
                 _turn = self.expects_http2.get().then_some(turn);
             }
-            let opened = self.connector.open(needs_http1).await?;
+            let (stream, is_http2) = self.connector.open(needs_http1).await?;
             if !needs_http1 {
-                self.expects_http2.set(opened.is_http2);
+                self.expects_http2.set(is_http2);
             }
-            if opened.is_http2 {
-                let connection = Http2::handshake(opened.stream).await;
-                let connection = connection.map_err(Failure::Broken)?;
-                self.pool.add_http2(&connection);
-                Ok(Link::Http2(connection, Patience::default()))
-            } else {
-                let connection = Http1::handshake(opened.stream, opened.probe).await;
-                connection.map(Link::Http1).map_err(Failure::Broken)
+            if !is_http2 {
+                return Ok(Link::Http1(Http1::new(stream)));
             }
+            let connection = Http2::handshake(stream).await.map_err(Failure::broken)?;
+            self.pool.add_http2(&connection);
+            Ok(connection.into())
         });
         connecting.await.unwrap_or(Err(Failure::ConnectTimeout))
     }

@@ -46,22 +46,17 @@ impl Pool {
         }
     }
 
-    /// Keeps the connection if it can take another request.
-    pub fn give_back(&self, mut connection: Box<Http1>) {
-        if connection.is_ready() {
+    /// Keeps the connection if it can take another request. Its response may have come before all
+    /// of the request had gone, and the rest then has `limit` to follow.
+    pub fn give_back(self: &Rc<Self>, mut connection: Box<Http1>, limit: Duration) {
+        if connection.is_answered() && connection.is_sent() {
             self.keep(connection);
-        }
-    }
-
-    /// For a connection whose response may have come before all of the request had gone.
-    pub fn give_back_once_sent(self: &Rc<Self>, mut connection: Box<Http1>, limit: Duration) {
-        if connection.is_ready() {
-            self.keep(connection);
-        } else if !connection.is_closed() {
+        } else if connection.is_answered() {
             let pool = Rc::clone(self);
             spawn_local(timeout(limit, async move {
-                poll_fn(|cx| connection.poll_settled(cx)).await;
-                pool.give_back(connection);
+                if poll_fn(|cx| connection.poll_rest_sent(cx)).await {
+                    pool.keep(connection);
+                }
             }));
         }
     }
