@@ -76,18 +76,30 @@ impl Rejection {
 
     /// The whole answer, with an `application/problem+json` body.
     pub fn into_response(self) -> Response<Bytes> {
-        let mut response = problem_response(self.status, self.body);
-        self.headers.apply(response.headers_mut());
-        response
+        self.into_response_over(HeaderMap::new())
     }
 
     /// The answer that a request with these headers understands: a gRPC status for a gRPC call,
     /// and otherwise that of [`into_response`](Self::into_response).
     pub fn into_response_to(self, request: &HeaderMap) -> Response<Bytes> {
-        let Some(content_type) = grpc::content_type(request) else {
-            return self.into_response();
-        };
-        let mut response = grpc::response(&self, content_type);
+        match grpc::content_type(request) {
+            Some(content_type) => {
+                let mut response = grpc::response(&self, content_type);
+                self.headers.apply(response.headers_mut());
+                response
+            }
+            None => self.into_response(),
+        }
+    }
+
+    /// As [`into_response_to`](Self::into_response_to), in the room of the request's headers.
+    #[doc(hidden)]
+    pub fn into_response_over(self, mut request: HeaderMap) -> Response<Bytes> {
+        if grpc::content_type(&request).is_some() {
+            return self.into_response_to(&request);
+        }
+        request.clear();
+        let mut response = problem_response(self.status, request, self.body);
         self.headers.apply(response.headers_mut());
         response
     }
@@ -110,13 +122,13 @@ impl From<Error> for Rejection {
 
 /// An `application/problem+json` answer (RFC 9457) that gives `detail` as the cause.
 pub fn problem(status: StatusCode, detail: &str) -> Response<Bytes> {
-    problem_response(status, problem_body(status, detail))
+    problem_response(status, HeaderMap::new(), problem_body(status, detail))
 }
 
-fn problem_response(status: StatusCode, body: Bytes) -> Response<Bytes> {
+fn problem_response(status: StatusCode, headers: HeaderMap, body: Bytes) -> Response<Bytes> {
     const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
     let mut response = Response::new(body);
-    *response.status_mut() = status;
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
     response.headers_mut().insert(CONTENT_TYPE, PROBLEM_JSON);
     response
 }

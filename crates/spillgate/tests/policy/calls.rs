@@ -99,9 +99,9 @@ fn a_batch_is_decided_in_order() {
         Call::new("tokens", &["k"]),
         Call::new("requests", &["k"]),
     ];
-    let answers = now(site.gate.current().decide_batch(&calls)).unwrap();
-    let answers = answers
-        .iter()
+    let active = site.gate.current();
+    let answers = now(active.decide_batch(&calls))
+        .unwrap()
         .map(|answer| answer.map(|d| (d.is_allowed(), d.remaining())));
     let (yes, no) = (|left| Some((true, left)), |left| Some((false, left)));
     assert_eq!(
@@ -156,7 +156,7 @@ fn a_bad_call_names_its_cause_and_nothing_is_charged() {
         let error = now(enforcer.decide(&[good, bad], Mode::Check)).unwrap_err();
         assert!(error.is_invalid());
         assert_eq!(error.to_string(), cause);
-        let error = now(enforcer.decide_batch(&[good, bad])).unwrap_err();
+        let error = now(enforcer.decide_batch(&[good, bad])).err().unwrap();
         assert_eq!(error.to_string(), format!("call 2: {cause}"));
     }
     assert_eq!(site.remaining("requests", "k"), 60);

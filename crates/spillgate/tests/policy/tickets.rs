@@ -188,8 +188,8 @@ fn a_status_decides_whether_the_charge_counts() {
         );
     }
     assert_eq!(site.remaining("r", "a"), 1);
-    let check = now(site.gate.current().decide_batch(&[Call::new("r", &["a"])]));
-    assert_has(&check.unwrap_err().to_string(), "reserve, then settle");
+    let check = now(site.gate.current().decide_batch(&[Call::new("r", &["a"])])).err();
+    assert_has(&check.unwrap().to_string(), "reserve, then settle");
 }
 
 #[test]

@@ -104,7 +104,8 @@ impl Api {
         }
         let calls: Vec<_> = fields.iter().map(Fields::call).collect();
         let stopwatch = Stopwatch::start();
-        let decisions = self.gate.current().decide_batch(&calls).await?;
+        let active = self.gate.current();
+        let decisions = active.decide_batch(&calls).await?;
         stopwatch.stop(Way::Batch);
         let mut out = Vec::with_capacity(decisions.len() * DECISION_BYTES + 3);
         out.push(b'[');

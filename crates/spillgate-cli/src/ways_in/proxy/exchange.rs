@@ -10,47 +10,62 @@ use http::request::Parts;
 use http::{Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
+use spillgate::Error;
 use spillgate::http::{RateLimitHeaders, Rejection};
-use spillgate::policy::{HttpRequest, Mode, Pending};
+use spillgate::policy::{ActivePolicy, Enforced, HttpRequest, Mode, Pending, Policy, Verdict};
 
 use super::connection::{Client, InProgress};
 use super::departure::{Followed, Unstoppable};
 use super::download::{Content, Download, Relayed};
 use super::failure::Failure;
-use super::headers::{self, Survey};
+use super::headers::{self, Peer, Survey};
 use super::upload::{Source, Upload};
 use super::upstream::Lease;
 use super::{Proxy, tunnel};
 use crate::monitor::{Stopwatch, Way};
 use crate::runtime::problem::Problem;
 
-pub async fn answer(
+/// hyper moves the future for each request, so what it seldom needs is boxed.
+pub fn answer(
     request: Request<Incoming>,
     mut in_progress: InProgress,
-) -> Result<Response<Followed>, Infallible> {
+) -> impl Future<Output = Result<Response<Followed>, Infallible>> {
     let (mut head, body) = request.into_parts();
     let body = Source::new(body);
-    let is_head = head.method == Method::HEAD;
-    let refuse = |response, in_progress| {
-        Ok(ours(response, is_head, in_progress).map(|body| Followed::new(body, None)))
-    };
-
-    // First, so that the policy judges the request that the upstream will see.
-    let survey = headers::normalize_request(&mut head, !body.is_end_stream());
-    let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
-        Ok(survey) => survey,
-        Err(problem) => return refuse(problem.response(), in_progress),
-    };
-    let admitted = match admit(&in_progress.client, &mut head, survey).await {
-        Ok(admitted) => admitted,
-        Err(refusal) => return refuse(refusal, in_progress),
-    };
-    Ok(match admitted {
-        Admitted::Closed(_) => pass_on(head, body, survey, admitted, in_progress).await,
-        Admitted::Open(_) => {
-            Unstoppable::new(pass_on(head, body, survey, admitted, in_progress)).await
-        }
-    })
+    async move {
+        let is_head = head.method == Method::HEAD;
+        let refuse = |response, in_progress| {
+            Ok(ours(response, is_head, in_progress).map(|body| Followed::new(body, None)))
+        };
+        // First, so that the policy judges the request that the upstream will see.
+        let survey = headers::normalize_request(&mut head, !body.is_end_stream());
+        let survey = match survey.and_then(|survey| in_progress.count_stream().map(|()| survey)) {
+            Ok(survey) => survey,
+            Err(problem) => return refuse(problem.response(), in_progress),
+        };
+        let (client, active) = (
+            &*in_progress.client,
+            in_progress.client.proxy.port.gate.current(),
+        );
+        let admitted = match admit_now(client, &active, &mut head) {
+            Some(admitted) => admitted,
+            None => Box::pin(admit_later(client, &active, &mut head)).await,
+        };
+        let admitted = match admitted {
+            Ok(admitted) => admitted,
+            Err(refusal) => return refuse(refusal, in_progress),
+        };
+        name_client(&client.peer, active.policy(), &mut head, survey);
+        drop(active);
+        Ok(match admitted {
+            Admitted::Closed(_) => pass_on(&mut head, body, survey, admitted, in_progress).await,
+            Admitted::Open(_) => {
+                let work =
+                    async move { pass_on(&mut head, body, survey, admitted, in_progress).await };
+                Unstoppable::new(work).await
+            }
+        })
+    }
 }
 
 /// An answer of our own.
@@ -69,7 +84,7 @@ fn ours(
 
 /// Sends an admitted request to the upstream, and shows its pending the response.
 async fn pass_on(
-    mut head: Parts,
+    head: &mut Parts,
     body: Source,
     survey: Survey,
     admitted: Admitted,
@@ -90,10 +105,8 @@ async fn pass_on(
     });
     let upgrade = upgrade.flatten();
     let is_followed = matches!(admitted, Admitted::Open(_));
-    let sending = (proxy.upstream).send(&mut head, upload, upgrade.is_some(), is_followed);
+    let sending = (proxy.upstream).send(head, upload, upgrade.is_some(), is_followed);
     let sent = sending.await;
-    // Its parts keep the buffer that hyper will read the next request into.
-    drop(head);
     let relayed = sent.and_then(|(response, lease)| relay(proxy, response, lease, upgrade));
     let (mut tunnel, mut failed) = (None, None);
     let response = match relayed {
@@ -141,38 +154,60 @@ async fn pass_on(
 /// What the policy wants done with the response.
 enum Admitted {
     Closed(RateLimitHeaders),
-    Open(Pending),
+    Open(Box<Pending>),
 }
 
-/// Asks the policy, which may hold the request, and tells the upstream who the client is.
-async fn admit(
-    client: &Client,
-    head: &mut Parts,
-    survey: Survey,
-) -> Result<Admitted, Response<Bytes>> {
-    let active = client.proxy.port.gate.current();
+type Admission = Result<Admitted, Response<Bytes>>;
+
+/// Asks the policy, if it can answer with no waiting.
+fn admit_now(client: &Client, active: &ActivePolicy, head: &mut Parts) -> Option<Admission> {
+    let stopwatch = Stopwatch::start();
     let request = HttpRequest::from_parts(head, Some(client.peer.address));
-    let admitted = {
-        let stopwatch = Stopwatch::start();
-        let mut decision = pin!(active.decide_request(&request, Mode::Serve));
-        let decided = match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
-            Poll::Ready(decided) => decided,
-            Poll::Pending => Box::pin(hold(client, decision)).await?,
-        };
-        let refuse = |rejection: Rejection| rejection.into_response_to(&head.headers);
-        let mut verdict = decided.map_err(|error| refuse(error.into()))?;
-        stopwatch.stop_unless_held(Way::Proxy, &verdict);
-        if let Some(rejection) = verdict.rejection() {
-            return Err(refuse(rejection));
+    Some(match active.serve_now(&request)? {
+        Enforced::Briefly(checked) if checked.decision.is_allowed() => {
+            stopwatch.stop(Way::Proxy);
+            Ok(Admitted::Closed(checked.headers()))
         }
-        (verdict.take_pending()).map_or_else(|| Admitted::Closed(verdict.headers()), Admitted::Open)
+        enforced => conclude(enforced.in_full(), stopwatch, head),
+    })
+}
+
+/// Asks the policy, which may ask a shared store or make the request wait for its turn.
+async fn admit_later(client: &Client, active: &ActivePolicy, head: &mut Parts) -> Admission {
+    let stopwatch = Stopwatch::start();
+    let request = HttpRequest::from_parts(head, Some(client.peer.address));
+    let decided = {
+        let mut decision = pin!(active.decide_request(&request, Mode::Serve));
+        match poll_fn(|cx| Poll::Ready(decision.as_mut().poll(cx))).await {
+            Poll::Ready(decided) => decided,
+            Poll::Pending => hold(client, decision).await?,
+        }
     };
-    let policy = active.policy();
-    let vouched_for = (policy.trusts(client.peer.address))
-        .then(|| policy.client_address(&request))
-        .flatten();
-    headers::add_forwarding(&mut head.headers, survey, &client.peer, vouched_for);
-    Ok(admitted)
+    conclude(decided, stopwatch, head)
+}
+
+fn conclude(
+    decided: Result<Verdict<'_>, Error>,
+    stopwatch: Stopwatch,
+    head: &mut Parts,
+) -> Admission {
+    let mut refuse = |it: Rejection| it.into_response_over(std::mem::take(&mut head.headers));
+    let mut verdict = decided.map_err(|error| refuse(error.into()))?;
+    stopwatch.stop_unless_held(Way::Proxy, &verdict);
+    if let Some(rejection) = verdict.rejection() {
+        return Err(refuse(rejection));
+    }
+    Ok(match verdict.take_pending() {
+        Some(pending) => Admitted::Open(pending.into()),
+        None => Admitted::Closed(verdict.headers()),
+    })
+}
+
+/// Tells the upstream who the client is.
+fn name_client(peer: &Peer, policy: &Policy, head: &mut Parts, survey: Survey) {
+    let client = || policy.client_address(&HttpRequest::from_parts(head, Some(peer.address)));
+    let vouched_for = policy.trusts(peer.address).then(client).flatten();
+    headers::add_forwarding(&mut head.headers, survey, peer, vouched_for);
 }
 
 /// Waits for a turn. If the client leaves, this future is dropped, which gives the turn back.

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use http::header::{
-    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE,
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, Entry, HOST, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, request, response};
@@ -61,7 +61,7 @@ fn role(name: &str) -> Role {
         | "forwarded-for" | "x-original-forwarded-for" => Role::Claim,
         _ if name.starts_with("x-forwarded-") => Role::Claim,
         // CGI, WSGI and Rack read `X_Real_IP` as `X-Real-IP`.
-        _ if name.contains('_') && role(&name.replace('_', "-")) != Role::EndToEnd => {
+        _ if name.bytes().any(|b| b == b'_') && role(&name.replace('_', "-")) != Role::EndToEnd => {
             Role::Unchecked
         }
         _ => Role::EndToEnd,
@@ -141,6 +141,12 @@ pub fn normalize_request(head: &mut request::Parts, has_body: bool) -> Result<Su
     }
     settle_host(head)?;
     let headers = &mut head.headers;
+    // Browsers say this with every request, and it is quicker to remove by itself.
+    if let Entry::Occupied(lines) = headers.entry(CONNECTION)
+        && lines.iter().all(|it| is(it.as_bytes(), "keep-alive"))
+    {
+        lines.remove();
+    }
     let mut survey = Survey::of(headers);
     let takes_trailers = survey.has_hop_by_hop && items(headers, &TE).any(|it| is(it, "trailers"));
     if !survey.strip_hop_by_hop(headers, head.version == Version::HTTP_11 && !has_body) {

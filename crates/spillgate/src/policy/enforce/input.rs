@@ -106,7 +106,7 @@ impl<'e, K: AsRef<str>> Input<'e> for [Call<'_, K>] {
                 }
                 _ => Unfit::Invalid(cause),
             };
-            let met = call.resolve(&policy.policy).map_err(unfit)?;
+            let met = call.to_match(&policy.policy, call.find(&policy.policy).map_err(unfit)?);
             let rule = &policy.rules[met.index];
             // With no ticket, nothing could give back a slot or a charge that does not count.
             if let Some(option) = rule.needs_ticket.filter(|_| !mode.sees_answer()) {

@@ -24,6 +24,7 @@ pub use self::mode::Mode;
 use self::number::Number;
 pub use self::shortcut::Enforced;
 use self::steps::Asks;
+use self::verdict::overall;
 pub use self::verdict::{RuleVerdict, Verdict};
 use super::active::ActiveRule;
 use super::counts::{Counts, Outcome, RejectionWatcher};
@@ -50,7 +51,6 @@ pub struct ActivePolicy {
     /// A reload has put another in its place.
     pub(crate) is_replaced: AtomicBool,
     /// No decision ever has to wait: neither for a store, nor for a turn.
-    #[cfg(feature = "tower")]
     pub(crate) is_immediate: bool,
     #[cfg(feature = "tower")]
     custom_limits: custom_limits::CustomLimits,
@@ -113,7 +113,6 @@ impl ActivePolicy {
         Self {
             #[cfg(feature = "tower")]
             custom_limits: custom_limits::CustomLimits::default(),
-            #[cfg(feature = "tower")]
             is_immediate: lasting.store.is_memory()
                 && !rules.iter().flat_map(|it| &it.tiers).any(|it| it.may_hold),
             shortcut: shortcut::Reach::of(&rules),
@@ -272,6 +271,12 @@ impl ActivePolicy {
         self.enforce(calls, mode)
     }
 
+    /// As [`decide_request`](Self::decide_request) with no future, if nothing is ever waited for.
+    #[inline(always)]
+    pub fn serve_now(&self, request: &HttpRequest<'_>) -> Option<Enforced<'_>> {
+        (self.is_immediate).then(|| self.enforce_now(request, Mode::Serve))
+    }
+
     /// Decides a request from a log, on a memory store. It reports any delay, and does not wait.
     /// `cost` is the request's own, if the log gave one.
     #[inline(always)]
@@ -300,12 +305,12 @@ impl ActivePolicy {
     pub async fn decide_batch<K: AsRef<str>>(
         &self,
         calls: &[Call<'_, K>],
-    ) -> Result<Vec<Option<Decision>>, Error> {
+    ) -> Result<impl ExactSizeIterator<Item = Option<Decision>>, Error> {
         let verdict = self.decide(calls, Mode::Batch).await?;
-        Ok(verdict
-            .rules()
-            .map(|it| it.decision.filter(|_| !it.rule.is_shadow))
-            .collect())
+        Ok((0..calls.len()).map(move |at| {
+            let met = Some(&verdict.met[at]).filter(|met| !met.rule.is_shadow)?;
+            overall(verdict.decisions_of(met).iter())
+        }))
     }
 
     /// As [`decide`](Self::decide), and gives an admitted caller a ticket to
@@ -376,7 +381,7 @@ impl ActivePolicy {
     ///
     /// If the store fails, or on an unknown rule or an empty key.
     pub async fn reset<K: AsRef<str>>(&self, call: &Call<'_, K>) -> Result<bool, Error> {
-        let met = call.resolve(&self.policy)?;
+        let met = call.to_match(&self.policy, call.find(&self.policy)?);
         let usages = self.rules[met.index].usages().into_iter();
         limiter::reset(&Vec::from_iter(usages.map(|usage| usage.request(&met.key)))).await
     }
@@ -392,7 +397,7 @@ impl ActivePolicy {
         call: &Call<'_, K>,
         length: Duration,
     ) -> Result<Duration, Error> {
-        let met = call.resolve(&self.policy)?;
+        let met = call.to_match(&self.policy, call.find(&self.policy)?);
         let Some(longest) = met.rule.longest_pause else {
             let rule = quoted(call.rule);
             return Err(Error::invalid(format!(

@@ -215,7 +215,7 @@ impl<'e> Verdict<'e> {
 }
 
 #[inline]
-fn overall<'d>(decisions: impl Iterator<Item = &'d Decision>) -> Option<Decision> {
+pub(super) fn overall<'d>(decisions: impl Iterator<Item = &'d Decision>) -> Option<Decision> {
     decisions.copied().reduce(|all, next| all.and(&next))
 }
 

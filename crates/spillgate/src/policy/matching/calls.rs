@@ -2,7 +2,7 @@
 
 use super::Match;
 use crate::policy::rules::Policy;
-use crate::policy::rules::key::{KeySource, KeyText};
+use crate::policy::rules::key::KeySource;
 use crate::policy::rules::rule::{Rule, Tier};
 use crate::policy::rules::words::{quoted, suggest};
 use crate::{Error, Limit};
@@ -33,13 +33,12 @@ impl<'a, K> Call<'a, K> {
             plan: None,
         }
     }
+}
 
+impl<'a, K: AsRef<str>> Call<'a, K> {
+    /// The position of its rule and the tier of its plan, if the call is valid.
     #[inline]
-    pub(crate) fn resolve<'p>(&self, policy: &'p Policy) -> Result<Match<'p>, Error>
-    where
-        K: AsRef<str>,
-        'a: 'p,
-    {
+    pub(crate) fn find(&self, policy: &Policy) -> Result<(usize, Option<Tier>), Error> {
         let Some(&index) = policy.position_by_name.get(self.rule) else {
             let names = policy.rules.iter().map(Rule::name);
             return Err(unknown("rule", self.rule, names));
@@ -53,19 +52,30 @@ impl<'a, K> Call<'a, K> {
         if is_blank && !rule.key.is_empty() {
             return Err(Error::invalid("the key, or a part of it, is empty"));
         }
-        let mut met = Match::new(index, rule);
-        met.cost = self.cost.unwrap_or(met.cost);
-        if met.cost > Limit::MAX_COUNT {
+        if self.cost.is_some_and(|cost| cost > Limit::MAX_COUNT) {
             let most = Limit::MAX_COUNT;
             return Err(Error::invalid(format!("a cost is at most {most}")));
         }
-        met.key = KeyText::given(&rule.key, self.key, policy.ipv6_prefix());
+        Ok((index, plan))
+    }
+
+    /// It is apart from [`find`](Self::find) because a match is too large to move through a `Result`.
+    #[inline(always)]
+    pub(crate) fn to_match(
+        &self,
+        policy: &'a Policy,
+        (index, plan): (usize, Option<Tier>),
+    ) -> Match<'a> {
+        let rule = &policy.rules[index];
+        let mut met = Match::new(index, rule);
+        met.cost = self.cost.unwrap_or(met.cost);
+        met.key.add_given(&rule.key, self.key, policy.ipv6_prefix());
         met.tier = if is_exempt(policy, rule, self.key) {
             Tier::Unlimited
         } else {
             rule.tier_for(&met.key, plan)
         };
-        Ok(met)
+        met
     }
 }
 

@@ -238,22 +238,30 @@ pub struct KeyText<'a> {
 
 impl<'a> KeyText<'a> {
     /// A key given as text. If it has the parts that `sources` has, each is spelled as theirs are.
-    #[inline]
     pub(crate) fn given(
         sources: &[KeySource],
         parts: &'a [impl AsRef<str>],
         ipv6_prefix: u8,
     ) -> Self {
         let mut key = Self::default();
+        key.add_given(sources, parts, ipv6_prefix);
+        key
+    }
+
+    #[inline(always)]
+    pub(crate) fn add_given(
+        &mut self,
+        sources: &[KeySource],
+        parts: &'a [impl AsRef<str>],
+        ipv6_prefix: u8,
+    ) {
         if sources.len() == parts.len() {
             for (source, part) in sources.iter().zip(parts) {
-                key.parts.push(source.respell(part.as_ref(), ipv6_prefix));
+                self.parts.push(source.respell(part.as_ref(), ipv6_prefix));
             }
         } else if !sources.is_empty() {
-            key.parts
-                .extend(parts.iter().map(|part| part.as_ref().as_bytes().into()));
+            (self.parts).extend(parts.iter().map(|part| part.as_ref().as_bytes().into()));
         }
-        key
     }
 
     /// Becomes the key of a client that sent none. No real part is empty, so nobody can spend this

@@ -1,6 +1,7 @@
 //! A response from HTTP/1.1 bytes. Where its end is in any doubt, the connection is not used again.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::header::{
@@ -10,6 +11,7 @@ use http::{Response, StatusCode};
 use httparse::{Header, ParserConfig, Status};
 use hyper::body::Frame;
 use hyper::ext::ReasonPhrase;
+use smallvec::SmallVec;
 
 use crate::ways_in::proxy::failure::Failure;
 use crate::ways_in::proxy::headers::{is, items, members};
@@ -20,6 +22,9 @@ const MOST_BYTES_BETWEEN_CHUNKS: usize = 16 * 1024;
 
 const NOT_HTTP: Failure = Failure::Unfit("sent a response that is not valid HTTP/1.1");
 const BAD_CHUNK: Failure = Failure::Unfit("sent a malformed chunk");
+
+/// Some text, and the places in it of each field's name and value.
+type Fields<'a> = (&'a Bytes, &'a [[Range<u32>; 2]]);
 
 pub struct Head {
     pub response: Response<()>,
@@ -64,26 +69,35 @@ pub fn take_head(
             };
         let status = StatusCode::from_u16(parsed.code.unwrap_or(0)).map_err(|_| NOT_HTTP)?;
         let is_final = !status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS;
-        let head = is_final.then(|| read_head(&parsed, &input[..length], status, is_head, spare));
-        input.advance(length);
-        if head.is_some() {
-            return head.transpose();
+        if is_final {
+            let own_reason = parsed
+                .reason
+                .filter(|it| Some(*it) != status.canonical_reason());
+            let reason = own_reason.and_then(|it| ReasonPhrase::try_from(it.as_bytes()).ok());
+            let (is_1_1, places) = (parsed.version == Some(1), places_of(parsed.headers, input));
+            let mut response = Response::new(());
+            (*response.status_mut(), *response.headers_mut()) = (status, std::mem::take(spare));
+            if let Some(reason) = reason {
+                response.extensions_mut().insert(reason);
+            }
+            let text = input.split_to(length).freeze();
+            return read_head(response, (&text, &places), is_1_1, is_head).map(Some);
         }
+        input.advance(length);
     }
     Ok(None)
 }
 
 fn read_head(
-    parsed: &httparse::Response<'_, '_>,
-    text: &[u8],
-    status: StatusCode,
+    mut response: Response<()>,
+    fields: Fields<'_>,
+    is_1_1: bool,
     is_head: bool,
-    spare: &mut HeaderMap,
 ) -> Result<Head, Failure> {
-    let (mut headers, is_1_1) = (std::mem::take(spare), parsed.version == Some(1));
+    let (status, headers) = (response.status(), response.headers_mut());
     headers.clear();
     let (mut asks_to_keep, mut asks_to_close) = (false, false);
-    add_fields(parsed.headers, text, &mut headers, |name, value| {
+    add_fields(fields, headers, |name, value| {
         if name == CONNECTION {
             asks_to_keep |= members(value).any(|it| is(it, "keep-alive"));
             asks_to_close |= members(value).any(|it| is(it, "close"));
@@ -94,7 +108,7 @@ fn read_head(
     let is_coded = headers.contains_key(TRANSFER_ENCODING);
     let has_two_framings = is_coded && headers.remove(CONTENT_LENGTH).is_some();
     let is_chunked = || {
-        items(&headers, &TRANSFER_ENCODING)
+        items(headers, &TRANSFER_ENCODING)
             .last()
             .is_some_and(|it| is(it, "chunked"))
     };
@@ -103,16 +117,8 @@ fn read_head(
         _ if is_head => Framing::Length(0),
         _ if is_coded && !is_1_1 => return Err(NOT_HTTP),
         _ if is_coded && is_chunked() => Framing::BeforeChunk,
-        _ => content_length(&headers)?.map_or(Framing::UntilClosed, Framing::Length),
+        _ => content_length(headers)?.map_or(Framing::UntilClosed, Framing::Length),
     };
-    let mut response = Response::new(());
-    (*response.status_mut(), *response.headers_mut()) = (status, headers);
-    let own_reason = parsed
-        .reason
-        .filter(|it| Some(*it) != status.canonical_reason());
-    if let Some(reason) = own_reason.and_then(|it| ReasonPhrase::try_from(it.as_bytes()).ok()) {
-        response.extensions_mut().insert(reason);
-    }
     let ends_here = asks_to_close || has_two_framings || framing == Framing::UntilClosed;
     Ok(Head {
         response,
@@ -123,26 +129,34 @@ fn read_head(
     })
 }
 
-/// The values share one copy of the `text` that they were parsed from.
+/// Where each field's name and value are in the `text` that they were parsed from.
+#[inline(always)]
+fn places_of(fields: &[Header<'_>], text: &[u8]) -> SmallVec<[[Range<u32>; 2]; 16]> {
+    let place = |part: &[u8]| {
+        let start = part
+            .first()
+            .map_or(0, |_| part.as_ptr().addr() - text.as_ptr().addr());
+        start as u32..(start + part.len()) as u32
+    };
+    (fields
+        .iter()
+        .map(|it| [place(it.name.as_bytes()), place(it.value)]))
+    .collect()
+}
+
 fn add_fields(
-    fields: &[Header<'_>],
-    text: &[u8],
+    (text, places): Fields<'_>,
     map: &mut HeaderMap,
     mut is_kept: impl FnMut(&HeaderName, &[u8]) -> bool,
 ) -> Result<(), Failure> {
-    let copy = Bytes::from(BytesMut::from(text));
-    for Header { name, value } in fields {
-        let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| NOT_HTTP)?;
-        if is_kept(&name, value) {
-            let start = value.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
-            let value = match value.len() {
-                0 => Bytes::new(),
-                length => copy.slice(start..start + length),
-            };
-            map.append(
-                name,
-                HeaderValue::from_maybe_shared(value).map_err(|_| NOT_HTTP)?,
-            );
+    for place in places {
+        let [name, value] = place
+            .each_ref()
+            .map(|it| it.start as usize..it.end as usize);
+        let name = HeaderName::from_bytes(&text[name]).map_err(|_| NOT_HTTP)?;
+        if is_kept(&name, &text[value.clone()]) {
+            let value = HeaderValue::from_maybe_shared(text.slice(value));
+            map.append(name, value.map_err(|_| NOT_HTTP)?);
         }
     }
     Ok(())
@@ -224,21 +238,20 @@ fn take_chunk_size(input: &mut BytesMut) -> Result<Option<u64>, Failure> {
 
 fn take_trailers(input: &mut BytesMut) -> Result<Option<HeaderMap>, Failure> {
     let mut trailers = HeaderMap::new();
-    let mut length = 2;
-    if !input.starts_with(b"\r\n") {
-        let mut fields = [httparse::EMPTY_HEADER; MOST_FIELDS];
-        let parsed = httparse::parse_headers(input, &mut fields).map_err(|_| BAD_CHUNK)?;
-        let Status::Complete((end, fields)) = parsed else {
-            return wait_for_more(input);
-        };
-        let text = &input[..end];
-        if memchr::memchr_iter(b'\n', text).any(|at| !text[..at].ends_with(b"\r")) {
-            return Err(BAD_CHUNK);
-        }
-        add_fields(fields, text, &mut trailers, |_, _| true)?;
-        length = end;
+    if input.starts_with(b"\r\n") {
+        input.advance(2);
+        return Ok(Some(trailers));
     }
-    input.advance(length);
+    let mut fields = [httparse::EMPTY_HEADER; MOST_FIELDS];
+    let parsed = httparse::parse_headers(input, &mut fields).map_err(|_| BAD_CHUNK)?;
+    let Status::Complete((length, fields)) = parsed else {
+        return wait_for_more(input);
+    };
+    let (places, text) = (places_of(fields, input), input.split_to(length).freeze());
+    if memchr::memchr_iter(b'\n', &text).any(|at| !text[..at].ends_with(b"\r")) {
+        return Err(BAD_CHUNK);
+    }
+    add_fields((&text, &places), &mut trailers, |_, _| true)?;
     Ok(Some(trailers))
 }
 
