@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use arc_swap::ArcSwap;
 use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use spillgate::pem::{certificates, private_key};
+use spillgate::pem::{certificates, private_key, trusting};
 use tokio_rustls::TlsAcceptor;
 
 use super::reload::WatchedFiles;
@@ -46,7 +46,7 @@ pub fn acceptor(
 ) -> anyhow::Result<TlsAcceptor> {
     let verifier = match client_authorities {
         Some(path) => {
-            let roots = roots_in(path, "--grpc-client-ca")?.into();
+            let roots = client_roots(path)?.into();
             WebPkiClientVerifier::builder_with_provider(roots, provider()).build()?
         }
         None => WebPkiClientVerifier::no_client_auth(),
@@ -69,25 +69,15 @@ pub fn acceptor(
 
 /// Trusts the certificates in `authorities`, or else the system's.
 pub fn client_config(authorities: Option<&Path>) -> anyhow::Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    if let Some(path) = authorities {
-        roots = roots_in(path, "--upstream-ca")?;
-    } else {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        ensure!(
-            !roots.is_empty(),
-            "this system has no root certificates: install them, or give --upstream-ca"
-        );
-    }
-    Ok(ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth())
+    let read =
+        |path: &Path| certificates(path).context(format!("--upstream-ca {}", path.display()));
+    let config = trusting(authorities.map(read).transpose()?).context("--upstream-ca")?;
+    Ok(config.with_no_client_auth())
 }
 
-fn roots_in(path: &Path, flag: &str) -> anyhow::Result<RootCertStore> {
+fn client_roots(path: &Path) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    let context = || format!("{flag} {}", path.display());
+    let context = || format!("--grpc-client-ca {}", path.display());
     for certificate in certificates(path).with_context(context)? {
         roots.add(certificate).with_context(context)?;
     }

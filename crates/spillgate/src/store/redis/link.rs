@@ -17,9 +17,10 @@ use tokio::task::JoinHandle;
 use super::names::Names;
 use super::reach::Reach;
 use super::script::SCRIPT;
-use super::tls::{self, Tls};
+use super::tls::Tls;
 use super::url::{Address, Login};
 use crate::Error;
+use crate::pem::Refusal;
 use crate::store::shared::Failure;
 
 /// A background task that ends with its owner.
@@ -66,13 +67,13 @@ pub(super) struct Link {
 
 impl Dialler {
     pub async fn dial(&self, address: &Address) -> Result<Link, Failure> {
-        let mut link =
-            self.connect(address)
-                .await
-                .map_err(|error| match tls::is_refusal(&error) {
-                    true => refused(address, format_args!("TLS: {error}")),
-                    false => unavailable(address, error),
-                })?;
+        let mut link = self
+            .connect(address)
+            .await
+            .map_err(|error| match Refusal::of(&error) {
+                Some(refusal) => refused(address, refusal),
+                None => unavailable(address, error),
+            })?;
         let login = &self.login;
         let mut connection = link.connection();
         if login.user.is_some() || login.password.is_some() {
@@ -140,7 +141,10 @@ impl Dialler {
         };
         let stream = match tls.connect(&address.host, tcp().await?).await {
             // Clusters and Sentinels often name a node by its address, which its certificate lacks.
-            Err(error) if tls::is_wrong_name(&error) && address.host != self.url_host => {
+            Err(error)
+                if Refusal::of(&error).is_some_and(|it| it.is_wrong_name)
+                    && address.host != self.url_host =>
+            {
                 tls.connect(&self.url_host, tcp().await?).await?
             }
             other => other?,
@@ -289,9 +293,9 @@ pub(super) fn failure(address: &Address, error: &RedisError) -> Failure {
     let (Some(code), detail) = (error.code(), error.detail().unwrap_or_default()) else {
         // In TLS 1.3 a server refuses our certificate only after the handshake.
         let io = error.source().and_then(|source| source.downcast_ref());
-        return match io.is_some_and(tls::is_refusal) {
-            true => refused(address, format_args!("TLS: {error}")),
-            false => unavailable(address, error),
+        return match io.and_then(Refusal::of) {
+            Some(refusal) => refused(address, refusal),
+            None => unavailable(address, error),
         };
     };
     // Within a script, a missing permission is a plain ERR, whose words depend on the version.

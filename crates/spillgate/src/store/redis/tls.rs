@@ -1,4 +1,4 @@
-//! TLS to Redis. The provider is named here, so the program need not install one.
+//! TLS to Redis.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +8,6 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
-use tokio_rustls::rustls::{self, AlertDescription, CertificateError, ClientConfig, RootCertStore};
 
 use super::url::TlsFiles;
 use crate::{Error, pem};
@@ -18,26 +17,11 @@ pub(super) struct Tls(TlsConnector);
 
 impl Tls {
     pub fn new(files: &TlsFiles) -> Result<Self, Error> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match &files.ca {
-            Some(path) => certificates(path)?,
-            None => rustls_native_certs::load_native_certs().certs,
-        });
-        if roots.is_empty() {
-            return Err(Error::invalid(
-                "no CA certificate to check Redis against: install the system's, or add ?ca=FILE to the URL",
-            ));
-        }
+        let given = files.ca.as_deref().map(certificates).transpose()?;
+        let config = pem::trusting(given).map_err(|cause| {
+            Error::invalid(format!("the Redis URL needs a usable ?ca=FILE: {cause}"))
+        })?;
         let unusable = |error| Error::invalid(format!("cannot set up TLS to Redis: {error}"));
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is far lighter to build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(unusable)?
-            .with_root_certificates(roots);
         let config = match (&files.cert, &files.key) {
             (None, None) => config.with_no_client_auth(),
             (Some(cert), key) => {
@@ -55,35 +39,6 @@ impl Tls {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         self.0.connect(name, stream).await
     }
-}
-
-fn cause(error: &io::Error) -> Option<&rustls::Error> {
-    error.get_ref()?.downcast_ref()
-}
-
-/// Whether the server's certificate is sound, but for another name.
-pub(super) fn is_wrong_name(error: &io::Error) -> bool {
-    use CertificateError::{NotValidForName, NotValidForNameContext};
-    matches!(
-        cause(error),
-        Some(rustls::Error::InvalidCertificate(
-            NotValidForName | NotValidForNameContext { .. }
-        ))
-    )
-}
-
-/// Whether one side will not accept the other's certificate, or its lack of one.
-pub(super) fn is_refusal(error: &io::Error) -> bool {
-    use AlertDescription::{BadCertificate, CertificateExpired, CertificateRequired, UnknownCA};
-    matches!(
-        cause(error),
-        Some(
-            rustls::Error::InvalidCertificate(_)
-                | rustls::Error::AlertReceived(
-                    BadCertificate | CertificateExpired | CertificateRequired | UnknownCA
-                )
-        )
-    )
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

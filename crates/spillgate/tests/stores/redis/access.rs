@@ -109,25 +109,60 @@ async fn a_sentinel_has_its_own_password() {
     assert_refused(&url, "sentinel_password").await;
 }
 
+fn make_certificate(directory: &Path, name: &str, options: &str) {
+    let arguments = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 \
+             -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+    );
+    let mut openssl = Command::new("openssl");
+    let output = openssl
+        .args(arguments.split_whitespace())
+        .current_dir(directory)
+        .output();
+    assert!(
+        output.as_ref().is_ok_and(|it| it.status.success()),
+        "openssl: {output:?}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_certificate_given_as_the_ca_is_pinned() {
+    let directory = tempfile::tempdir().unwrap();
+    let files = directory.path().display();
+    let serve = |name, options| {
+        make_certificate(directory.path(), name, options);
+        Server::with(&format!(
+            "tls-cert-file {files}/{name}.pem\ntls-key-file {files}/{name}.key\ntls-auth-clients no"
+        ))
+    };
+    let url = |host, server: &Server, ca| {
+        format!("rediss://{host}:{}?ca={files}/{ca}.pem", server.port())
+    };
+
+    let bare = serve("bare", "");
+    assert_works(&url("127.0.0.1", &bare, "bare")).await;
+
+    let named = serve("named", "-addext subjectAltName=DNS:localhost");
+    assert_works(&url("localhost", &named, "named")).await;
+    let cause = "is not valid for name 127.0.0.1: its subjectAltName lists localhost";
+    assert_refused(&url("127.0.0.1", &named, "named"), cause).await;
+    assert_refused(&url("localhost", &named, "bare"), "is not in the CA file").await;
+
+    // Only a pin excuses a certificate that names no host.
+    let signed = serve(
+        "signed",
+        "-CA bare.pem -CAkey bare.key -addext basicConstraints=CA:FALSE",
+    );
+    assert_works(&url("localhost", &signed, "signed")).await;
+    assert_refused(&url("localhost", &signed, "bare"), "lists no host").await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 #[ignore = "needs Redis: run scripts/test"]
 async fn tls_checks_the_server_and_can_show_a_client_certificate() {
     let directory = tempfile::tempdir().unwrap();
-    let make = |name: &str, options: &str| {
-        let arguments = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 \
-             -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
-        );
-        let mut openssl = Command::new("openssl");
-        let output = openssl
-            .args(arguments.split_whitespace())
-            .current_dir(&directory)
-            .output();
-        assert!(
-            output.as_ref().is_ok_and(|it| it.status.success()),
-            "openssl: {output:?}"
-        );
-    };
+    let make = |name, options| make_certificate(directory.path(), name, options);
     make("ca", "");
     make("stranger", "");
     make(
@@ -144,7 +179,7 @@ async fn tls_checks_the_server_and_can_show_a_client_certificate() {
     assert_works(&format!("rediss://localhost:{port}?ca={files}/ca.pem")).await;
     assert_refused(
         &format!("rediss://localhost:{port}?ca={files}/stranger.pem"),
-        "UnknownIssuer",
+        "is not signed by a trusted CA",
     )
     .await;
     assert_refused(

@@ -1,6 +1,8 @@
-//! PEM files, for TLS to Redis. Public only so that the server reads its own in the same way.
+//! PEM files, and whom they trust. Public only so that the server treats its own in the same way.
 //!
 //! The caller names the file. The parser's errors are never passed on, as they can quote a key.
+
+mod trust;
 
 use std::fs;
 use std::path::Path;
@@ -8,6 +10,7 @@ use std::path::Path;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+pub use self::trust::{Refusal, trusting};
 use crate::Error;
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
