@@ -150,6 +150,9 @@ pub(crate) enum Role {
     Concurrency,
     /// Nothing: the state is there or not, as a ban or a ticket is.
     Marker,
+    /// Half of the secret that a ticket is sealed with.
+    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
+    Seal,
 }
 
 /// What a ban or a pause charges its marker. Its probe holds one unit less, and so finds it in debt.

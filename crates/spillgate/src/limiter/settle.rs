@@ -8,6 +8,7 @@ use super::request::{Request, Want};
 use super::{AsyncLimiter, Core, Limiter};
 use crate::algorithm::Op;
 use crate::clock::Clock;
+use crate::store::Entry;
 use crate::{Decision, Error, Receipt};
 
 /// A charge whose real cost is not yet known. Settle it once; if it is dropped, it stays charged.
@@ -160,23 +161,38 @@ fn corrections(request: Want<'_>, receipt: Option<Receipt>, cost: u64) -> (Optio
     (refund, cost.saturating_sub(request.cost))
 }
 
+impl<'a> Want<'a> {
+    /// What corrects this request's charge to `cost`: the removal of its mark, if no refund does
+    /// that, and then the refund or the further charge.
+    pub(crate) fn settling(
+        self,
+        receipt: Option<Receipt>,
+        cost: u64,
+    ) -> [Option<(Op, Entry<'a>)>; 2] {
+        let (refund, excess) = corrections(self, receipt, cost);
+        let step = |(units, op)| (op, self.cost(units).entry());
+        match refund {
+            Some((1.., _)) => [None, refund.map(step)],
+            _ => [
+                refund,
+                (excess > 0).then_some((excess, Op::Charge { delay: 0 })),
+            ]
+            .map(|it| it.map(step)),
+        }
+    }
+}
+
 /// Corrects the charge of `request` to `cost`. Returns the key's standing, unless it is unchanged.
 pub(crate) async fn settle(
     request: Want<'_>,
     receipt: Option<Receipt>,
     cost: u64,
 ) -> Result<Option<Decision>, Error> {
-    let (refund, excess) = corrections(request, receipt, cost);
-    let (units, op) = match refund {
-        Some((rest @ 1.., refund)) => (rest, refund),
-        _ => {
-            refund.inspect(|(_, unmark)| request.cost(0).entry().give_back(*unmark));
-            (excess, Op::Charge { delay: 0 })
-        }
-    };
-    match units {
-        0 => Ok(None),
-        _ => request.cost(units).entry().apply(op).await.map(Some),
+    let [unmark, change] = request.settling(receipt, cost);
+    unmark.inspect(|(op, entry)| entry.give_back(*op));
+    match change {
+        Some((op, entry)) => entry.apply(op).await.map(Some),
+        None => Ok(None),
     }
 }
 

@@ -110,6 +110,28 @@ impl<'a> Entry<'a> {
         Ok(self.apply_locally(op))
     }
 
+    /// Takes this marker away and, only if it was there, applies the steps. A peek among them must
+    /// cost nothing.
+    #[cfg(feature = "policy")]
+    pub async fn redeem(
+        self,
+        is_local: bool,
+        steps: &[(Op, Self)],
+    ) -> Result<Option<Vec<Decision>>, Error> {
+        #[cfg(feature = "_shared")]
+        if let (Some(shared), false) = (&self.store.shared, is_local) {
+            let steps = Vec::from_iter(steps.iter().map(|(op, entry)| (*op, entry.member)));
+            return shared.redeem(self.member, &steps).await;
+        }
+        debug_assert!(is_local || self.store.is_memory());
+        if self.apply_locally(Op::Reset).reset_after == 0 {
+            return Ok(None);
+        }
+        let each = steps.iter().map(|(op, entry)| entry.apply(*op));
+        let decisions = futures_util::future::join_all(each).await;
+        decisions.into_iter().collect::<Result<_, _>>().map(Some)
+    }
+
     /// Goes to memory: the store itself, or this node's copy of a shared one.
     #[inline]
     pub fn apply_locally(&self, op: Op) -> Decision {

@@ -27,7 +27,7 @@ pub(super) struct Asks<'e> {
     may_wait: bool,
     /// Something stays open after the decision, or would were it not a peek.
     leaves_pending: bool,
-    /// Not all of them are simply enforced together.
+    /// There is more to do than to enforce them all together.
     has_others: bool,
 }
 
@@ -71,7 +71,7 @@ impl<'e> Asks<'e> {
             requests: SmallVec::with_capacity(size),
             may_wait: false,
             leaves_pending: matches!(mode, Mode::Reserve { .. }),
-            has_others: mode == Mode::Batch,
+            has_others: matches!(mode, Mode::Batch | Mode::Reserve { .. }),
         }
     }
 
@@ -145,7 +145,11 @@ impl<'e> Asks<'e> {
             self.record(&enforced, admit(&requests, looking).await?);
             self.decide_each(Step::Quota.test(), self.manner()).await?;
         }
-        if self.is_admitted() {
+        if self.is_admitted() && matches!(self.mode, Mode::Reserve { .. }) && !self.may_wait {
+            let (admission, seal) = self.policy.lasting.tickets.admit(&requests).await?;
+            self.record(&enforced, admission);
+            (self.verdict.pending.iter_mut().zip(seal)).for_each(|(it, seal)| it.keep_seal(seal));
+        } else if self.is_admitted() {
             self.record(&enforced, self.admit_enforced(&requests).await?);
         }
         self.verdict.is_allowed = self.is_admitted();

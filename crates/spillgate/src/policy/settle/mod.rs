@@ -3,6 +3,7 @@
 
 mod body;
 mod markers;
+mod seal;
 mod ticket;
 mod ticket_format;
 
@@ -15,6 +16,7 @@ use futures_util::future::{OptionFuture, join, join_all};
 use http::{HeaderMap, StatusCode};
 
 pub use self::body::PendingBody;
+use self::markers::Seal;
 pub use self::ticket::Settlement;
 pub(crate) use self::ticket::{Tickets, estimates};
 use super::active::{ActiveLimit, ActiveRule, ActiveTier, report};
@@ -22,6 +24,7 @@ use super::rules::rule::Rule;
 use super::warnings;
 use crate::algorithm::Op;
 use crate::limiter::{self, Want};
+use crate::store::Entry;
 use crate::web::grpc_web::WebTrailers;
 use crate::web::{grpc, retry_after};
 use crate::{Decision, Error, Limit, Receipt, Request, Slot};
@@ -37,6 +40,7 @@ pub struct Pending {
     /// The status that `count` goes by, once it is known.
     outcome: Option<StatusCode>,
     web_trailers: Option<Box<WebTrailers>>,
+    seal: Option<Box<Seal>>,
 }
 
 /// What one limit was charged.
@@ -81,6 +85,11 @@ impl Pending {
             (charge.receipt, charge.standing) = (decision.receipt, Some(decision));
             self.charges.push(charge);
         }
+    }
+
+    /// Keeps the marker that was stored with the charges, for the ticket that they become.
+    pub(crate) fn keep_seal(&mut self, seal: Seal) {
+        self.seal = Some(Box::new(seal));
     }
 
     #[cfg(feature = "tower")]
@@ -239,18 +248,17 @@ impl Charge {
     }
 
     /// If the request `has_outcome`, what stays charged is known to count, and can lead to a ban.
+    fn evidence(&self, cost: u64, has_outcome: bool) -> Option<(Op, Entry<'_>)> {
+        let request = self.request().cost(cost);
+        let terms = (request.limiter.evidence()).filter(|_| has_outcome && cost > 0)?;
+        Some((Op::Charge { delay: 0 }, request.entry_under(terms)))
+    }
+
     async fn correct(&mut self, cost: u64, has_outcome: bool) -> Result<(), Error> {
         self.is_open = false;
-        let request = self.request();
-        let evidence = (has_outcome && cost > 0).then(|| request.limiter.evidence());
-        let charge = |terms| {
-            request
-                .cost(cost)
-                .entry_under(terms)
-                .apply(Op::Charge { delay: 0 })
-        };
-        let evidence = OptionFuture::from(evidence.flatten().map(charge));
-        let (standing, _) = join(limiter::settle(request, self.receipt, cost), evidence).await;
+        let evidence = (self.evidence(cost, has_outcome)).map(|(op, entry)| entry.apply(op));
+        let settled = limiter::settle(self.request(), self.receipt, cost);
+        let (standing, _) = join(settled, OptionFuture::from(evidence)).await;
         self.standing = standing?.or(self.standing);
         Ok(())
     }

@@ -6,17 +6,17 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use http::StatusCode;
 
-use super::markers::{Markers, Undoing};
+use super::markers::{Markers, Seal, Undoing};
 use super::ticket_format::{Entry, Ticket};
 use super::{Charge, Pending};
 use crate::algorithm::Op;
-use crate::limiter;
+use crate::limiter::{self, Admission, Want};
 use crate::policy::active::ActiveRule;
 use crate::policy::matching::unknown;
 use crate::policy::rules::Policy;
 use crate::policy::rules::rule::Rule;
 use crate::policy::rules::words::quoted;
-use crate::{Decision, Error, Limit, Slot, Store};
+use crate::{Decision, Error, Limit, Slot, Store, store};
 
 /// What is known once a reserved call has run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,6 +41,11 @@ impl Tickets {
         Self(Arc::new(Markers::new(store)))
     }
 
+    /// Decides a reservation that will not wait. A shared store gets its marker in the same trip.
+    pub async fn admit(&self, requests: &[Want<'_>]) -> Result<(Admission, Option<Seal>), Error> {
+        self.0.admit(requests).await
+    }
+
     /// `estimates` says of each call whether a plain cost settles it; see [`estimates`].
     pub async fn issue(
         &self,
@@ -52,8 +57,13 @@ impl Tickets {
             ..charge.entry(estimates.map(|each| each[charge.call]))
         }));
         let (markers, must_last) = (Arc::clone(&self.0), longest_timeout(&pending.charges));
-        let work = async move { markers.issue(entries, must_last).await };
-        let (ticket, withdrawal) = self.0.store().run_to_the_end(work).await?;
+        let (ticket, withdrawal) = match pending.seal.take().filter(|it| it.lasts(must_last)) {
+            Some(seal) => markers.issue_sealed(entries, *seal),
+            None => {
+                let work = async move { markers.issue(entries, must_last).await };
+                self.0.store().run_to_the_end(work).await?
+            }
+        };
         // Only now, so that a caller that has left by then gives everything back.
         withdrawal.call_off();
         for charge in &mut pending.charges {
@@ -72,26 +82,21 @@ impl Tickets {
     ) -> Result<Option<Vec<Decision>>, Error> {
         let ticket = Ticket::read(ticket)?;
         settlement.ensure_fit(&ticket, rules.0)?;
-        let mut pending = Pending {
-            outcome: settlement.status,
-            ..Pending::default()
-        };
+        let (mut charges, has_outcome) = (Vec::new(), settlement.status.is_some());
         for (entry, mut charge) in charges_of(&ticket, rules) {
             let cost = settlement.cost_of(entry, &charge);
             if cost != charge.cost {
                 ensure_settleable(charge.rule(), &charge.limit().limit)?;
             }
             charge.reported = Some(cost);
-            pending.charges.push(charge);
+            charges.push(charge);
         }
         // A caller that left in between would have spent its ticket and settled nothing.
         let markers = Arc::clone(&self.0);
         let work = async move {
-            if !markers.redeem(&ticket).await? {
-                return Ok(None);
-            }
-            pending.correct(|charge| charge.reported).await?;
-            standings(&pending.charges).await.map(Some)
+            let (steps, shown) = steps_to_settle(&charges, has_outcome);
+            let decisions = markers.redeem(&ticket, steps).await?;
+            Ok(decisions.map(|all| shown.into_iter().map(|at| all[at]).collect()))
         };
         self.0.store().run_to_the_end(work).await
     }
@@ -105,10 +110,9 @@ impl Tickets {
         let (mut entries, charges): (Vec<_>, Vec<_>) = each.unzip();
         let (markers, must_last) = (Arc::clone(&self.0), longest_timeout(&charges));
         let work = async move {
-            if !markers.redeem(&ticket).await? {
+            let Some(restoration) = markers.borrow(&ticket, must_last).await? else {
                 return Ok(None);
-            }
-            let restoration = markers.restoration(&ticket, must_last);
+            };
             let renewals = entries.iter_mut().zip(&charges).map(renew_slot);
             join_all(renewals).await;
             let (ticket, withdrawal) = markers.issue(entries, must_last).await?;
@@ -171,19 +175,36 @@ fn charges_of<'t>(
     })
 }
 
-/// A charge that needed no correction has no standing yet, and that of a usage which is in the
-/// ticket twice may be from between its corrections.
-async fn standings(charges: &[Charge]) -> Result<Vec<Decision>, Error> {
+/// What corrects each charge to its reported cost, and which of those steps give the standings.
+fn steps_to_settle(
+    charges: &[Charge],
+    has_outcome: bool,
+) -> (Vec<(Op, store::Entry<'_>)>, Vec<usize>) {
+    let (mut steps, mut changes) = (Vec::new(), Vec::new());
+    for charge in charges {
+        let cost = charge.reported.unwrap_or(charge.cost);
+        let [unmark, change] = charge.request().settling(charge.receipt, cost);
+        steps.extend(
+            [charge.evidence(cost, has_outcome), unmark, change]
+                .into_iter()
+                .flatten(),
+        );
+        changes.push(change.map(|_| steps.len() - 1));
+    }
     let usage = |charge: &Charge| (charge.key, charge.limit().limiter.terms().identity);
-    let shown = charges.iter().filter(|charge| !charge.rule.is_shadow);
-    let each = join_all(shown.map(|charge| async move {
+    let shown = charges
+        .iter()
+        .zip(changes)
+        .filter(|it| !it.0.rule.is_shadow);
+    let shown = Vec::from_iter(shown.map(|(charge, change)| {
+        // The answer on a usage that is in the ticket twice may be from between its corrections.
         let mut same = charges.iter().filter(|it| usage(it) == usage(charge));
-        match charge.standing {
-            Some(known) if same.nth(1).is_none() => Ok(known),
-            _ => charge.request().cost(0).entry().apply(Op::Peek).await,
-        }
+        change.filter(|_| same.nth(1).is_none()).unwrap_or_else(|| {
+            steps.push((Op::Peek, charge.request().cost(0).entry()));
+            steps.len() - 1
+        })
     }));
-    each.await.into_iter().collect()
+    (steps, shown)
 }
 
 impl Settlement<'_> {

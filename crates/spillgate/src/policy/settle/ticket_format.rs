@@ -2,18 +2,22 @@
 //!
 //! ```text
 //! 6 bytes: the start of the SHA-256 of the rest
-//! u8 version, 1;  u8 1 if the marker is on the issuing node alone, or 0;  16 random bytes
+//! u8 version, 1 or 2;  u8 1 if the marker is on the issuing node alone, or 0;  16 random bytes
 //! for each limit:  u8 length, rule name, u32 tier, u64 limit's identity, u128 key's digest,
 //!                  u64 cost, u8 flags;  with a receipt, u64 time, u128 level
+//! in version 2, 16 bytes: the start of the SHA-256 of the issuer's secret (two u64), and of all
+//!                  from the version to here
 //! ```
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
+use super::seal::Secret;
 use crate::{Error, Receipt};
 
-const VERSION: u8 = 1;
+const PLAIN: u8 = 1;
+const SEALED: u8 = 2;
 /// Tells a damaged ticket from a spent one.
 const CHECK_BYTES: usize = 6;
 /// Above the longest ticket: 64 limits, and as many of shadow rules, with the longest names.
@@ -27,8 +31,10 @@ const MARKED: u8 = 16;
 
 pub(crate) struct Ticket {
     pub entries: Vec<Entry>,
-    /// The key of its marker.
+    /// The key of its marker, unless it is sealed.
     pub digest: [u8; 32],
+    /// The key of its markers, if it is sealed.
+    pub nonce: u128,
     /// The store was away when it was issued.
     pub is_local: bool,
     content: Vec<u8>,
@@ -50,19 +56,40 @@ pub(crate) struct Entry {
 }
 
 impl Ticket {
-    pub fn new(nonce: [u64; 2], is_local: bool, entries: Vec<Entry>) -> Self {
+    pub fn new(nonce: u128, is_local: bool, entries: Vec<Entry>) -> Self {
+        Self::write(nonce, is_local, entries, None)
+    }
+
+    pub fn sealed(nonce: u128, entries: Vec<Entry>, secret: Secret) -> Self {
+        Self::write(nonce, false, entries, Some(secret))
+    }
+
+    fn write(nonce: u128, is_local: bool, entries: Vec<Entry>, secret: Option<Secret>) -> Self {
         let mut content = Vec::with_capacity(128);
-        content.extend([VERSION, is_local.into()]);
-        content.extend(nonce.into_iter().flat_map(u64::to_be_bytes));
-        entries
-            .iter()
-            .for_each(|entry| entry.write_to(&mut content));
+        content.extend([secret.map_or(PLAIN, |_| SEALED), is_local.into()]);
+        content.extend(nonce.to_be_bytes());
+        for entry in &entries {
+            entry.write_to(&mut content);
+        }
+        if let Some(secret) = secret {
+            content.extend(seal_of(&content, secret).to_be_bytes());
+        }
         Self {
             entries,
             digest: Sha256::digest(&content).into(),
+            nonce,
             is_local,
             content,
         }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.content[0] == SEALED
+    }
+
+    pub fn is_sealed_with(&self, secret: Secret) -> bool {
+        (self.content.split_last_chunk())
+            .is_some_and(|(content, seal)| seal_of(content, secret) == u128::from_be_bytes(*seal))
     }
 
     pub fn text(&self) -> String {
@@ -79,11 +106,13 @@ impl Ticket {
     fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
         let check: [u8; CHECK_BYTES] = take(&mut bytes)?;
         let (content, digest) = (bytes.to_vec(), <[u8; 32]>::from(Sha256::digest(bytes)));
-        let [VERSION, is_local, ..] =
-            take::<18>(&mut bytes).filter(|_| digest.starts_with(&check))?
-        else {
-            return None;
-        };
+        let [version, is_local] = take(&mut bytes).filter(|_| digest.starts_with(&check))?;
+        let nonce = u128::from_be_bytes(take(&mut bytes)?);
+        match (version, is_local) {
+            (PLAIN, _) => {}
+            (SEALED, 0) => bytes = bytes.split_last_chunk::<16>()?.0,
+            _ => return None,
+        }
         let mut entries = Vec::new();
         while !bytes.is_empty() {
             entries.push(Entry::read(&mut bytes)?);
@@ -91,6 +120,7 @@ impl Ticket {
         Some(Self {
             entries,
             digest,
+            nonce,
             is_local: is_local == 1,
             content,
         })
@@ -149,6 +179,13 @@ impl Entry {
     }
 }
 
+/// Half of the hash is left out, so it cannot be extended to longer content.
+fn seal_of(content: &[u8], secret: Secret) -> u128 {
+    let keyed = Sha256::new_with_prefix(secret.map(u64::to_be_bytes).as_flattened());
+    let hash: [u8; 32] = keyed.chain_update(content).finalize().into();
+    u128::from_be_bytes(*hash.first_chunk().expect("half of 32 bytes"))
+}
+
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
@@ -172,12 +209,24 @@ mod tests {
             is_in_doubt: false,
             receipt: Some(Receipt::new(6, 7, 5)),
         }];
-        assert_eq!(Ticket::new([8, 9], false, entries.clone()).text(), TEXT);
+        assert_eq!(
+            Ticket::new(8 << 64 | 9, false, entries.clone()).text(),
+            TEXT
+        );
         assert_eq!(Ticket::read(TEXT).unwrap().entries, entries);
+
+        // From Python's hashlib.
+        const SEALED_TEXT: &str = "pzRqxH7IAgAAAAAAAAAACAAAAAAAAAAJA2FwaQAAAAIAAAAAAAAAAwAA\
+            AAAAAAAAAAAAAAAAAAQAAAAAAAAABQUAAAAAAAAABgAAAAAAAAAAAAAAAAAAAAcu2JHpT6h6dQNLEC6eEgGG";
+        let sealed = Ticket::sealed(8 << 64 | 9, entries.clone(), [10, 11]);
+        assert_eq!(sealed.text(), SEALED_TEXT);
+        let sealed = Ticket::read(SEALED_TEXT).unwrap();
+        assert_eq!(sealed.entries, entries);
+        assert!(sealed.is_sealed_with([10, 11]) && !sealed.is_sealed_with([10, 12]));
 
         let mut marked = entries;
         marked[0].receipt.as_mut().unwrap().is_marked = true;
-        let ticket = Ticket::new([8, 9], false, marked.clone());
+        let ticket = Ticket::new(8 << 64 | 9, false, marked.clone());
         assert_eq!(ticket.content[58], 0b1_0101);
         assert_eq!(Ticket::read(&ticket.text()).unwrap().entries, marked);
     }

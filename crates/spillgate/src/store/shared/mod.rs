@@ -9,6 +9,8 @@ mod builder;
 pub(super) mod deadline;
 mod digest;
 mod gather;
+#[cfg(feature = "policy")]
+mod guarded;
 mod lease;
 mod outage;
 mod outcome;
@@ -222,16 +224,21 @@ impl SharedStore {
                     let _ = fallback.apply(op, &member);
                 }
                 let answer = self.run_alone(op, member).await;
-                if !matches!(op, Op::Charge { .. }) {
-                    self.remembered.forget(&member);
-                }
-                if !matches!(op, Op::Charge { .. } | Op::Pause { .. }) {
-                    self.revise_leases(op, &member);
-                }
+                self.note_change(op, &member);
                 answer.or_else(|why| self.adjust_without_store(op, &member, why))
             }
         };
         outcome.inspect(|decision| fallback.count(slice::from_ref(decision)))
+    }
+
+    /// Drops what this node knows of a key, as far as `op` may have made room in it.
+    fn note_change(&self, op: Op, member: &Member) {
+        if !matches!(op, Op::Charge { .. }) {
+            self.remembered.forget(member);
+        }
+        if !matches!(op, Op::Charge { .. } | Op::Pause { .. }) {
+            self.revise_leases(op, member);
+        }
     }
 
     async fn run_alone(&self, op: Op, member: Member) -> Result<Decision, NoAnswer> {

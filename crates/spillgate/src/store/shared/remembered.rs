@@ -7,6 +7,7 @@ use super::Member;
 use crate::Decision;
 use crate::algorithm::Ask;
 use crate::decision::{DecisionList, NEVER};
+use crate::limit::Role;
 use crate::rate::SECOND;
 
 /// After this the store is asked again, so that a reset or refund elsewhere is soon seen.
@@ -223,8 +224,8 @@ impl Remembered {
                 if let Some(way) = shard.find(entry.digest) {
                     way.take_if(|old| old.asked_at < asked.at);
                 }
-            } else if entry.ask.limit.is_concurrency() {
-                // A slot may be freed at any moment, on any node.
+            } else if matches!(entry.ask.limit.role, Role::Concurrency | Role::Seal) {
+                // A slot may be freed at any moment, on any node. A seal's key never comes again.
             } else if decision.retry_after != NEVER || entry.ask.limit.capacity == 0 {
                 shard.keep(entry);
             }

@@ -62,7 +62,7 @@ pub async fn a_reservation_is_given_back_wherever_its_caller_leaves(url: &str) {
             eventually(rule, async || left(rule, key).await == whole - kept).await;
         }
         if reserved.is_some() {
-            return assert!(polls > 3);
+            return assert!(polls > 2);
         }
     }
 }

@@ -10,6 +10,8 @@ pub mod nodes;
 pub mod outages;
 pub mod queues;
 pub mod runtimes;
+#[cfg(feature = "policy")]
+pub mod tickets;
 pub mod timelines;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -31,6 +33,12 @@ macro_rules! shared_suite {
         tests! { [#[cfg(feature = "policy")] $(#[$attribute])*] $url;
             shared::budgets {
                 a_caller_that_leaves_while_settling_is_settled_all_the_same
+            }
+            shared::tickets {
+                reserving_and_settling_take_one_trip_each
+                of_many_copies_of_a_ticket_one_settles
+                a_sealed_ticket_cannot_be_altered_and_lasts_an_hour
+                a_ticket_of_format_1_settles
             }
             shared::departures {
                 a_reservation_is_given_back_wherever_its_caller_leaves

@@ -18,7 +18,7 @@ local time_of = {}
 
 local CHECK, PEEK, CHARGE, REFUND_NEWEST, CANCEL, RESET, RENEW, PAUSE, BACKDATE = 1, 2, 3, 4, 6, 7, 8, 9, 10
 local CALENDAR, FIXED_WINDOW, SLIDING_COUNTER, TOKEN_BUCKET, INTERVAL, LEAKY_BUCKET = 0, 1, 3, 4, 5, 6
-local ESTIMATE = 128
+local GUARD, ESTIMATE = 11, 128
 local EXACT, NEVER, HORIZON, MAX_USED = 2 ^ 53, 2 ^ 53 - 1, 2 ^ 52, 1e15
 
 -- floor((a * b + c) / d) and the remainder, for b, c and d below 2^45. A quotient above 2^53 is

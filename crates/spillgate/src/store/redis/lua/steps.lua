@@ -171,8 +171,11 @@ while step_count > 0 and work < MOST_WORK do
     end
     work = work + 10 * set_size * times
     for _ = 1, readable and times or 0 do decide(set) end
-  elseif ask.op == RESET then
+  elseif ask.op == RESET or ask.op == GUARD then
     if not time_of[key] then ask.machine.clear(key) end
+    if ask.op == GUARD and ask.machine.used(key, ask, time_for(key)) <= 0 then
+      step_count, position = step_count - ask.cost, position + 7 * ask.cost
+    end
     report(key, ask, 0, 0)
     ask.machine.clear(key)
     changed_by[key] = ask

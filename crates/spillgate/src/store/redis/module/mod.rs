@@ -86,9 +86,13 @@ pub fn decide(request: &[u8], values: &[&[u8]], clock: u64) -> Outcome {
         keys,
         now,
         reply,
+        to_skip: 0,
     };
     for set in request.steps.chunk_by(|_, next| !next.starts_set) {
-        run.take(set);
+        match run.to_skip {
+            0 => run.take(set),
+            _ => run.to_skip -= 1,
+        }
     }
 
     // A key outlives its usage as it does under the script.
@@ -121,6 +125,8 @@ struct Run<'a> {
     keys: Vec<Key<'a>>,
     now: u64,
     reply: Vec<u8>,
+    /// Steps that are left of those whose guard found nothing.
+    to_skip: u64,
 }
 
 impl Run<'_> {
@@ -146,6 +152,9 @@ impl Run<'_> {
             return;
         }
         let mut last = self.apply(first, order.op);
+        if last.reset_after == 0 {
+            self.to_skip = order.guards;
+        }
         let mut times_charged = u16::from(last.receipt.is_some());
         for _ in 1..first.times {
             let next = self.apply(first, Op::Check);

@@ -20,6 +20,8 @@ pub(super) struct Order {
     pub op: Op,
     pub ask: Ask,
     pub min_delay: u64,
+    /// How many steps to skip if its reset finds nothing.
+    pub guards: u64,
     /// Where the windows of a calendar meet. Other limits have none.
     edges: Vec<u64>,
 }
@@ -109,6 +111,7 @@ impl Order {
             is_marked: has_mark,
             ..Receipt::new(time, level, cost)
         };
+        let guards = if op == 11 { cost } else { 0 };
         let op = match (op - 128 * u8::from(has_mark), has_mark) {
             (1, _) => Op::Check,
             (2, false) => Op::Peek,
@@ -116,7 +119,7 @@ impl Order {
             (4, false) => Op::Refund(None),
             (5, _) => Op::Refund(Some(receipt)),
             (6, _) => Op::Cancel(receipt),
-            (7, false) => Op::Reset,
+            (7 | 11, false) => Op::Reset,
             (8, false) => Op::Renew(receipt),
             (9, false) if capacity > 0 => Op::Pause { delay: min_delay },
             (10, false) => Op::Backdate(receipt),
@@ -145,6 +148,7 @@ impl Order {
                 },
             },
             min_delay,
+            guards,
             edges,
         })
     }

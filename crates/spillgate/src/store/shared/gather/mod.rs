@@ -344,7 +344,8 @@ impl Gatherer {
         Submission { job, caller }: &mut Submission,
         answers: &[Option<Decision>],
     ) {
-        if answers.iter().any(Option::is_none) && !self.has_reported_damage.swap(true, Relaxed) {
+        let is_damaged = job.guarded.is_empty() && answers.iter().any(Option::is_none);
+        if is_damaged && !self.has_reported_damage.swap(true, Relaxed) {
             tracing::warn!(
                 "{DAMAGED}; its decisions follow the outage policy until it expires or is reset"
             );

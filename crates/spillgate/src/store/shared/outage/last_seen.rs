@@ -65,7 +65,7 @@ impl Fallback {
                 self.local.prefetch(item.digest);
             }
         }
-        let asked = jobs.flat_map(|job| job.members.iter().map(move |member| (&job.op, member)));
+        let asked = jobs.flat_map(Job::asks);
         let mut answers = asked.zip(answers).peekable();
         let mut charged = 0;
         while let Some(((op, member), answer)) = answers.next() {

@@ -53,7 +53,7 @@ impl Fallback {
     fn follows(&self, limit: &Limit) -> bool {
         let is_usage = match limit.role {
             Role::Rate => true,
-            Role::Concurrency => false,
+            Role::Concurrency | Role::Seal => false,
             Role::Marker => !limit.algorithm.is_bucket(),
         };
         is_usage && matches!(self.policy, OnStoreError::Local | OnStoreError::Share(_))
@@ -121,7 +121,8 @@ impl Fallback {
     /// The request as it counts against this node's share, if the policy gives it one.
     fn share_of(&self, Member { item, .. }: &Member) -> Option<Item> {
         let mut limit = item.terms.limit;
-        let (OnStoreError::Share(percent), false) = (self.policy, limit.role == Role::Marker)
+        let (OnStoreError::Share(percent), false) =
+            (self.policy, matches!(limit.role, Role::Marker | Role::Seal))
         else {
             return None;
         };

@@ -26,6 +26,9 @@
 //! An op has 128 added if it makes or names one of a token bucket's marks. `slots` is then the number
 //! of estimates. Marks stay in the store, which is why it must say what settling came to.
 //!
+//! Op 11 is a reset that guards the next steps, as many as its cost says. If its key held nothing,
+//! they are skipped, and have no part in the reply.
+//!
 //! A store stops between steps once it has done a few milliseconds' work, so that it can serve others.
 //!
 //! A meter is small enough to send whole, and its decisions are worked out here, by the same code
@@ -43,7 +46,7 @@ use smallvec::{SmallVec, smallvec};
 pub(in crate::store) use self::reply::Reader;
 #[cfg(feature = "_module")]
 pub(in crate::store) use self::stored::Stored;
-use super::{Backend, Failure, LANES, Members};
+use super::{Backend, Failure, LANES, Member, Members};
 use crate::algorithm::{self, Ask, CALENDAR_WAIT, Effect, MAX_USED, Meter, Op, all_or_nothing};
 use crate::rate::DAY;
 use crate::{Algorithm, Decision, Error, Limit, Receipt, Refill};
@@ -73,6 +76,8 @@ pub(super) struct Job {
     /// All or nothing, on distinct keys; otherwise each member by itself.
     pub together: bool,
     pub min_delay: u64,
+    /// After a reset of the first member, what to do to each of the others if that found anything.
+    pub guarded: Box<[Op]>,
 }
 
 impl Job {
@@ -82,7 +87,15 @@ impl Job {
             members,
             together: true,
             min_delay: 0,
+            guarded: Box::default(),
         }
+    }
+
+    /// Each member, with what is asked of it.
+    #[inline]
+    pub fn asks(&self) -> impl Iterator<Item = (&Op, &Member)> {
+        let op_of = |at: usize| self.guarded.get(at.wrapping_sub(1)).unwrap_or(&self.op);
+        (self.members.iter().enumerate()).map(move |(at, member)| (op_of(at), member))
     }
 
     pub fn each(members: Members) -> Self {
@@ -93,7 +106,7 @@ impl Job {
     }
 }
 
-/// A decision for each member of a job, or `None` where a damaged value prevented one.
+/// A decision for each member of a job, or `None` where a damaged value or a guard prevented one.
 pub(super) type Answers = SmallVec<[Option<Decision>; 1]>;
 
 /// The time of a call.
@@ -118,6 +131,8 @@ struct Order {
     op: Op,
     ask: Ask,
     min_delay: u64,
+    /// How many steps it guards.
+    guards: usize,
 }
 
 struct Step {
@@ -150,7 +165,7 @@ impl Call {
         let mut keys = Vec::with_capacity(jobs.len());
         let mut indices = HashMap::with_capacity(jobs.len());
         for job in jobs {
-            for (position, member) in job.members.iter().enumerate() {
+            for (position, (op, member)) in job.asks().enumerate() {
                 let key = *indices.entry(member.state_key()).or_insert_with_key(|key| {
                     keys.push(*key);
                     plan.keys.push((member.item.terms.limit, usize::MAX));
@@ -162,7 +177,8 @@ impl Call {
                     (true, _) => 0,
                 };
                 let order = Order {
-                    op: job.op,
+                    op: *op,
+                    guards: if position == 0 { job.guarded.len() } else { 0 },
                     ask: member.item.ask(),
                     min_delay: job.min_delay,
                 };
@@ -303,7 +319,12 @@ impl Plan {
         while let Some(first) = steps.first() {
             let set;
             (set, steps) = steps.split_at_checked(first.set_size.into())?;
-            let Order { op, ask, min_delay } = &self.orders[first.order];
+            let Order {
+                op,
+                ask,
+                min_delay,
+                guards,
+            } = &self.orders[first.order];
             if *op == Op::Reset {
                 meters[first.key].get_or_insert_default();
             }
@@ -341,6 +362,10 @@ impl Plan {
             } else {
                 let report = reply.report()?;
                 answers.extend((0..first.times).map(|nth| Some(report.decision(ask, nth))));
+            }
+            if *guards > 0 && answers.last()?.as_ref()?.reset_after == 0 {
+                steps = steps.get(*guards..)?;
+                answers.extend((0..*guards).map(|_| None));
             }
         }
         (reply.0.is_empty() && (run > 0 || left.is_empty())).then_some((now, left))
@@ -394,6 +419,7 @@ impl Order {
             Op::Refund(None) => (4, none),
             Op::Refund(Some(receipt)) => (5, receipt),
             Op::Cancel(receipt) => (6, receipt),
+            Op::Reset if self.guards > 0 => (11, none),
             Op::Reset => (7, none),
             Op::Renew(receipt) => (8, receipt),
             Op::Pause { .. } => (9, none),
@@ -429,7 +455,11 @@ impl Order {
             limit.rate.count,
             limit.rate.period,
             limit.capacity,
-            cost.min(MAX_USED),
+            if self.guards > 0 {
+                self.guards as u64
+            } else {
+                cost.min(MAX_USED)
+            },
             patience.room,
             patience.turn,
             least_delay,

@@ -31,7 +31,8 @@ record Ask(
     RESET,
     RENEW,
     PAUSE,
-    BACKDATE
+    BACKDATE,
+    GUARD
   }
 
   /** In the order of their numbers on the wire, from 0. */

@@ -90,8 +90,8 @@ final class Call {
     // The partition's thread serves nobody else meanwhile.
     int mostReads = mayStop ? partition.reads + keys.length + MOST_PAGES : Integer.MAX_VALUE;
     int first = 0;
-    for (; first < steps.length && partition.reads < mostReads; first += steps[first].setSize) {
-      apply(first, first + steps[first].setSize);
+    while (first < steps.length && partition.reads < mostReads) {
+      first = apply(first, first + steps[first].setSize);
     }
     Changes changes = new Changes(now, isManualClock);
     for (Machine machine : machines) {
@@ -139,21 +139,23 @@ final class Call {
         : new Ledger(keys[key], value, now, partition);
   }
 
-  /** Applies one set of steps. Only a check or a peek has more than one. */
-  private void apply(int first, int end) {
+  /** Applies one set of steps. Only a check or a peek has more than one. Returns the next step. */
+  private int apply(int first, int end) {
     Step step = steps[first];
     for (int i = first; i < end; i++) {
       load(steps[i].key);
     }
-    if (step.ask.op() == Ask.Op.RESET && machines[step.key] == null) {
+    boolean guards = step.ask.op() == Ask.Op.GUARD;
+    if ((guards || step.ask.op() == Ask.Op.RESET) && machines[step.key] == null) {
       machines[step.key] = machine(step.key, null);
     }
     for (int i = first; i < end; i++) {
       if (machines[steps[i].key] == null) {
-        return;
+        return end;
       }
     }
     Machine machine = machines[step.key];
+    boolean skips = guards && machine.used(step.ask, machine.at()) == 0;
     switch (step.ask.op()) {
       case CHECK, PEEK -> decide(first, end);
       case CHARGE -> report(step, Verdict.NONE, machine.charge(step.ask, 0) ? 1 : 0);
@@ -162,7 +164,7 @@ final class Call {
         machine.pause(step.ask);
         report(step, Verdict.NONE, 0);
       }
-      case RESET -> {
+      case RESET, GUARD -> {
         report(step, Verdict.NONE, 0);
         machine.reset(step.ask);
       }
@@ -174,6 +176,7 @@ final class Call {
         }
       }
     }
+    return skips ? end + (int) step.ask.cost() : end;
   }
 
   /** Admits a set as many times as it asks, or until one of its limits has no room. */
