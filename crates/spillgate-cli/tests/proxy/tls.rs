@@ -15,7 +15,13 @@ pub struct Identity {
 
 impl Identity {
     pub fn new() -> Self {
-        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        Self::with(|_| {})
+    }
+
+    fn with(change: impl FnOnce(&mut rcgen::CertificateParams)) -> Self {
+        let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        change(&mut params);
+        let key = rcgen::KeyPair::generate().unwrap();
         let directory = TempDir::new().unwrap();
         let write = |name, text: String| {
             let path = directory.path().join(name);
@@ -23,8 +29,8 @@ impl Identity {
             path.to_str().unwrap().to_owned()
         };
         Self {
-            cert: write("cert.pem", made.cert.pem()),
-            key: write("key.pem", made.signing_key.serialize_pem()),
+            cert: write("cert.pem", params.self_signed(&key).unwrap().pem()),
+            key: write("key.pem", key.serialize_pem()),
             _directory: directory,
         }
     }
@@ -65,16 +71,46 @@ fn requests_and_websockets_cross_tls() {
 fn an_upstream_must_prove_who_it_is() {
     let (identity, other) = (Identity::new(), Identity::new());
     let (inner, upstream) = set_up(&identity.flags());
-    for args in [
-        &["--upstream-ca", &other.cert][..],
-        &["--upstream-ca", &identity.cert, "--upstream-host", "b.test"],
+    for (args, cause) in [
+        (&["--upstream-ca", &other.cert][..], "has a wrong signature"),
+        (
+            &["--upstream-ca", &identity.cert, "--upstream-host", "b.test"],
+            "not valid for name b.test: its subjectAltName lists 127.0.0.1",
+        ),
     ] {
         let mut outer = in_front_of(&inner, args);
         let reply = outer.connect().send(&Request::get("/"));
         reply.assert_problem(502, "cannot be reached");
-        (outer.server.process).await_output("invalid peer certificate", 1);
+        (outer.server.process).await_output(cause, 1);
     }
     upstream.assert_no_connection();
+}
+
+#[test]
+fn a_pinned_certificate_may_be_marked_as_a_ca_but_must_be_in_date() {
+    for (from, until, cause) in [
+        (2000, 4000, None),
+        (2000, 2001, Some("days ago")),
+        (3999, 4000, Some("is not valid for another")),
+    ] {
+        let identity = Identity::with(|params| {
+            params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+            params.not_before = rcgen::date_time_ymd(from, 1, 1);
+            params.not_after = rcgen::date_time_ymd(until, 1, 1);
+        });
+        let (inner, upstream) = set_up(&identity.flags());
+        let mut outer = in_front_of(&inner, &["--upstream-ca", &identity.cert]);
+        let Some(cause) = cause else {
+            pass(
+                &mut outer.connect(),
+                &upstream,
+                Request::get("/").to_bytes(),
+            );
+            continue;
+        };
+        assert_eq!(outer.connect().send(&Request::get("/")).status, 502);
+        outer.server.process.await_output(cause, 1);
+    }
 }
 
 #[test]

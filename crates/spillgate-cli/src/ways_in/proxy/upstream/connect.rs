@@ -11,6 +11,7 @@ use anyhow::{Context as _, ensure};
 use http::HeaderValue;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
+use spillgate::pem::Refusal;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -91,7 +92,11 @@ impl Connector {
                     true => &tls.http1_only,
                     false => &tls.any_version,
                 };
-                let stream = connector.connect(tls.name.clone(), tcp).await?;
+                let explain = |error| Refusal::of(&error).map_or(error, io::Error::other);
+                let stream = connector
+                    .connect(tls.name.clone(), tcp)
+                    .await
+                    .map_err(explain)?;
                 let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP_2);
                 (Either::Right(Box::new(stream)), is_http2)
             }
