@@ -58,6 +58,7 @@ pub mod key;
 mod layers;
 mod limit;
 pub mod limiter;
+mod lock;
 #[cfg(feature = "redis")]
 #[doc(hidden)]
 pub mod pem;

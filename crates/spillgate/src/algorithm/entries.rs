@@ -178,6 +178,14 @@ impl Entries for Many {
 }
 
 impl Many {
+    /// With room for this many between its ends.
+    pub fn with_capacity(capacity: usize) -> Self {
+        Self {
+            between: VecDeque::with_capacity(capacity),
+            ..Self::default()
+        }
+    }
+
     #[inline(always)]
     fn has_two_ends(&self) -> bool {
         self.oldest.expiry != self.newest.expiry

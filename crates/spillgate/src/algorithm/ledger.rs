@@ -102,7 +102,7 @@ impl<E: Entries> Ledger<E> {
 
     /// The same ledger, in a list that can take any change.
     pub fn unpacked(&self) -> Ledger {
-        let mut ledger = Ledger::empty_at(self.time);
+        let mut ledger = Ledger::from_parts(self.time, 0, Many::with_capacity(self.entries.len()));
         (self.counts()).for_each(|(expiry, count)| ledger.append(expiry, count));
         ledger
     }
@@ -128,10 +128,10 @@ impl<E: Entries> Ledger<E> {
         self.entries.put_newest(Entry { expiry, total }, false);
     }
 
-    /// The expiry and count of each entry that counts at the ledger's own time, oldest first.
+    /// The expiry and count of each entry, oldest first. All count at the ledger's own time.
     #[inline]
     pub fn counts(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
-        (self.first_live(self.time)..self.entries.len()).map(|index| {
+        (0..self.entries.len()).map(|index| {
             let Entry { expiry, total } = self.entries.get(index);
             (expiry, total.wrapping_sub(self.total_before(index)))
         })
@@ -148,6 +148,10 @@ impl<E: Entries> Ledger<E> {
 
     #[inline(always)]
     fn first_live(&self, at: u64) -> usize {
+        // The last charge dropped all that had expired. After one, the compiler knows the answer.
+        if at == self.time {
+            return 0;
+        }
         self.entries.find(|entry| entry.expiry > at)
     }
 

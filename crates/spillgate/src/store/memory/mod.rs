@@ -2,12 +2,12 @@
 
 mod block;
 mod catalogue;
+mod compact;
 mod digest;
 mod marked;
 mod payers;
 mod rank;
 mod record;
-mod ring;
 mod room;
 mod shard;
 mod state;
@@ -204,6 +204,18 @@ impl MemoryStore {
         &self.0.shards[self.shard_index(digest)]
     }
 
+    /// Whether it has any record of this key, expired or not. It costs far less than a peek.
+    #[inline(always)]
+    pub(crate) fn has_record(&self, digest: u64) -> bool {
+        self.shard(digest).lock().tables.find(digest).is_some()
+    }
+
+    /// Whether it has outgrown the processor's own caches, so that [`prefetch`](Self::prefetch) pays.
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.0.room.used() > 1 << 20
+    }
+
     /// Starts to fetch the memory that a decision on this key will need.
     #[inline(always)]
     pub(crate) fn prefetch(&self, digest: u64) {
@@ -224,7 +236,9 @@ impl MemoryStore {
     ) -> Decision {
         let mut shard = self.shard(digest).lock();
         // The clock is read while the key's memory is on its way.
-        shard.tables.prefetch(digest);
+        if shard.is_large {
+            shard.tables.prefetch(digest);
+        }
         let now = now(&self.0.clock);
         if terms.limit.follows_wall() {
             self.0.follow_wall(&mut shard, now);
@@ -252,8 +266,10 @@ impl MemoryStore {
                 }
                 place = None;
             }
-            Some(ring) => {
-                if let Some(it) = shard.apply_to_ring(op(), ring, terms, (cost, patience), now) {
+            Some(compact) => {
+                if let Some(it) =
+                    shard.apply_to_compact(op(), compact, terms, (cost, patience), now)
+                {
                     return it;
                 }
             }

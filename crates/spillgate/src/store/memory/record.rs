@@ -1,4 +1,5 @@
-//! How one key's state is laid out: in 24 bytes if it fits, else in a [ring](super::ring) or in full.
+//! How one key's state is laid out: in 24 bytes if it fits, or else in full. Short ledgers have a
+//! form between the two, in [`compact`](super::compact).
 
 use super::catalogue::uncatalogued;
 use super::table::Slot;
@@ -39,7 +40,7 @@ impl Terms {
     }
 
     #[inline(always)]
-    pub(super) fn can_have_ring(&self) -> bool {
+    pub(super) fn can_be_compact(&self) -> bool {
         self.limit.algorithm.is_sliding() && self.is_catalogued()
     }
 }

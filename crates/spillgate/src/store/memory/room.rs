@@ -59,8 +59,8 @@ impl Room {
         ledger.heap_bytes() > self.budget / 4
     }
 
-    /// In a tiny store, even the least table of rings would crowd out other keys.
-    pub fn largest_ring(&self) -> usize {
+    /// In a tiny store, even the least table of compact records would crowd out other keys.
+    pub fn largest_compact(&self) -> usize {
         self.share / 64
     }
 
@@ -238,6 +238,8 @@ impl Room {
             table.resize(capacity, |record| cap_age(record, shard.epoch));
             self.account(before, table.bytes());
         });
+        let is_large = |form| in_table!(&shard.tables, form, |table| table.is_large());
+        shard.is_large = Form::ALL.into_iter().any(is_large);
     }
 }
 

@@ -1,18 +1,14 @@
 //! One lock's worth of keys, and the step of a decision on them.
 
-use std::time::Duration;
-use std::{hint, thread};
-
-use spin::mutex::{SpinMutex, SpinMutexGuard};
-
+use super::compact::{Compact, compact_form};
 use super::rank::REJECTED;
 use super::record::{Brief, Full, Packed, Record, Recorded, Stamp, State, Terms};
-use super::ring::{Ring, ring_for};
 use super::room::{EPOCHS_PER_TURNOVER, Room};
 use super::table::Slot;
 use super::tables::{Form, Place, Tables, in_table};
 use super::wall::Wall;
 use crate::algorithm::{Ask, Effect, Ledger, Meter, One, Op, Patience, step};
+use crate::lock::{Guard, Locked};
 use crate::{Algorithm, Decision, Limit, Refill};
 
 /// One request, as the memory store files it.
@@ -46,46 +42,16 @@ pub(super) struct Shard {
     pub epoch: u8,
     /// It decides the version of a state file.
     pub has_had_marks: bool,
+    /// Whether any of its tables is worth a prefetch.
+    pub is_large: bool,
     pub tables: Tables,
     arrivals_this_epoch: u32,
     /// `None` until the wall clock is first set.
     pub wall: Option<Box<Wall>>,
 }
 
-/// A decision holds the lock for nanoseconds, and a spin lock's release is a plain store where a
-/// parking lock's is a second atomic operation.
-#[derive(Default)]
-#[repr(align(128))]
-pub(super) struct LockedShard(SpinMutex<Shard>);
-
-pub(super) type ShardGuard<'a> = SpinMutexGuard<'a, Shard>;
-
-impl LockedShard {
-    #[inline(always)]
-    pub fn lock(&self) -> ShardGuard<'_> {
-        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
-    }
-
-    /// Backs off, so that on a hot key the holder gets a run of decisions with the shard in its
-    /// cache, and ends up sleeping, so that a holder of lower priority gets to run at all.
-    #[cold]
-    fn lock_contended(&self) -> ShardGuard<'_> {
-        let mut attempt = 0u32;
-        loop {
-            match attempt {
-                0..6 => (0..4 << attempt).for_each(|_| hint::spin_loop()),
-                6..40 => thread::yield_now(),
-                _ => thread::sleep(Duration::from_micros(20)),
-            }
-            attempt = attempt.saturating_add(1);
-            if !self.0.is_locked()
-                && let Some(guard) = self.0.try_lock()
-            {
-                return guard;
-            }
-        }
-    }
-}
+pub(super) type LockedShard = Locked<Shard>;
+pub(super) type ShardGuard<'a> = Guard<'a, Shard>;
 
 impl Shard {
     /// Applies `op`, which is no peek, to the brief record at `index`, if that stays as a brief one,
@@ -138,10 +104,10 @@ impl Shard {
         }
     }
 
-    /// Applies `op` to the ring at `place`, if that can hold the result. Otherwise it changes
-    /// nothing, and returns `None`.
+    /// Applies `op` to the compact record at `place`, if that can hold the result. Otherwise it
+    /// changes nothing, and returns `None`.
     #[inline(always)]
-    pub fn apply_to_ring(
+    pub fn apply_to_compact(
         &mut self,
         op: Op,
         place: (Form, usize),
@@ -149,16 +115,19 @@ impl Shard {
         (cost, patience): (u64, Patience),
         now: u64,
     ) -> Option<Decision> {
-        let ring = self.tables.ring(place).filter(|_| terms.can_have_ring())?;
+        let compact = self
+            .tables
+            .compact(place)
+            .filter(|_| terms.can_be_compact())?;
         let ask = Ask {
             limit: terms.limit,
             cost,
             patience,
         };
-        let (decision, effect) = ring.step(op, &ask, now)?;
-        ring.activity = activity(self.epoch, &decision);
+        let (decision, effect) = compact.step(op, &ask, now)?;
+        compact.activity = activity(self.epoch, &decision);
         if !matches!(op, Op::Peek) {
-            ring.stamp = Stamp::new(ring.stamp.time(), terms);
+            compact.stamp = Stamp::new(compact.stamp.time(), terms);
         }
         count_change(&mut self.changes, effect);
         Some(decision)
@@ -174,7 +143,7 @@ impl Shard {
             return self.apply_to::<Meter>(place, op, item, now, room);
         }
         let wanted = (item.cost, item.patience);
-        (place.and_then(|place| self.apply_to_ring(op, place, &item.terms, wanted, now)))
+        (place.and_then(|place| self.apply_to_compact(op, place, &item.terms, wanted, now)))
             .unwrap_or_else(|| self.apply_to::<Ledger>(place, op, item, now, room))
     }
 
@@ -194,8 +163,8 @@ impl Shard {
                 return (self.apply_to_full::<M>(op, index, ask, now, room))
                     .unwrap_or_else(|| self.apply_to_new::<M>(op, item, now, room));
             }
-            Some(ring) => {
-                return (self.leave_ring(ring, op, item, now, room))
+            Some(compact) => {
+                return (self.leave_compact(compact, op, item, now, room))
                     .unwrap_or_else(|| self.apply_to_new::<M>(op, item, now, room));
             }
             None => return self.apply_to_new::<M>(op, item, now, room),
@@ -222,10 +191,10 @@ impl Shard {
         decision
     }
 
-    /// Applies an operation whose result the key's ring cannot hold. `None`, with the record
-    /// removed, if it is of another algorithm, which takes a collision of digests.
+    /// Applies an operation whose result the key's compact record cannot hold. `None`, with the
+    /// record removed, if it is of another algorithm, which takes a collision of digests.
     #[inline(never)]
-    fn leave_ring(
+    fn leave_compact(
         &mut self,
         place: (Form, usize),
         op: Op,
@@ -234,8 +203,8 @@ impl Shard {
         room: &Room,
     ) -> Option<Decision> {
         let limit = &item.terms.limit;
-        let ring = (self.tables.ring(place)).filter(|_| limit.algorithm.is_sliding());
-        let ledger = ring.map(|ring| ring.unpacked());
+        let compact = (self.tables.compact(place)).filter(|_| limit.algorithm.is_sliding());
+        let ledger = compact.map(|compact| compact.unpacked());
         self.remove(place, room);
         let mut ledger = ledger?;
         let (decision, effect) = step(&mut ledger, op, &item.ask(), now);
@@ -317,9 +286,9 @@ impl Shard {
     fn insert_longer<M: Recorded>(&mut self, state: M, item: &Item, now: u64, room: &Room) {
         let state = state.into_full(&item.terms.limit);
         if let State::Ledger(ledger) = &state
-            && let Some(form) = ring_for(ledger, &item.terms, room.largest_ring())
+            && let Some(form) = compact_form(ledger, &item.terms, room.largest_compact())
         {
-            return self.add_ring(form, (ledger, item.digest, &item.terms), now, room);
+            return self.add_compact(form, (ledger, item.digest, &item.terms), now, room);
         }
         self.insert_full(state, item, now, room);
     }
@@ -336,8 +305,8 @@ impl Shard {
         self.tables.brief.insert(record);
     }
 
-    /// `form` is from [`ring_for`].
-    pub fn add_ring(
+    /// `form` is from [`compact_form`].
+    pub fn add_compact(
         &mut self,
         form: Form,
         (ledger, digest, terms): (&Ledger, u64, &Terms),
@@ -347,8 +316,8 @@ impl Shard {
         room.make(self, form, now);
         let (tables, epoch) = (&mut self.tables, self.epoch);
         match form {
-            Form::Small => (tables.small).insert(Ring::pack(ledger, digest, terms, epoch)),
-            _ => (tables.medium).insert(Ring::pack(ledger, digest, terms, epoch)),
+            Form::Small => (tables.small).insert(Compact::pack(ledger, digest, terms, epoch)),
+            _ => (tables.medium).insert(Compact::pack(ledger, digest, terms, epoch)),
         }
     }
 

@@ -11,8 +11,8 @@ use super::block::{Block, CACHE_LINE, prefetch};
 
 /// Tags compared at once. The first `GROUP` are repeated after the last, so a group never wraps.
 const GROUP: usize = 8;
-/// A table with fewer entries is in the cache anyway, or is seldom the one that has the key.
-const STAYS_CACHED: usize = 64;
+/// A table with fewer slots is in the cache anyway, or is seldom the one that has the key.
+const STAYS_CACHED: usize = 128;
 const ONES: u64 = u64::MAX / 255;
 const EMPTY: u8 = 0;
 const OCCUPIED: u8 = 0x80;
@@ -93,8 +93,13 @@ impl<T: Slot> Table<T> {
     }
 
     #[inline(always)]
+    pub fn is_large(&self) -> bool {
+        self.capacity() > STAYS_CACHED
+    }
+
+    #[inline(always)]
     pub fn prefetch(&self, digest: u64) {
-        if self.len < STAYS_CACHED {
+        if !self.is_large() {
             return;
         }
         let (tags, slots) = self.block.get();
@@ -110,9 +115,6 @@ impl<T: Slot> Table<T> {
 
     #[inline(always)]
     pub fn find(&self, digest: u64) -> Option<usize> {
-        if self.len == 0 {
-            return None;
-        }
         let slots = self.block.get().1;
         let mut start = self.home(digest);
         loop {

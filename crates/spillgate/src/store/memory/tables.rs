@@ -1,7 +1,7 @@
 //! A shard's tables: one for each form of record. A key is in one of them, or in none.
 
+use super::compact::{Compact, MediumCompact, SmallCompact};
 use super::record::{Brief, Full};
-use super::ring::{MediumRing, Ring, SmallRing};
 use super::table::Table;
 
 /// From the smallest record to the most general.
@@ -21,8 +21,8 @@ pub(super) type Place = Option<(Form, usize)>;
 #[repr(C)]
 pub(super) struct Tables {
     pub brief: Table<Brief>,
-    pub small: Table<SmallRing>,
-    pub medium: Table<MediumRing>,
+    pub small: Table<SmallCompact>,
+    pub medium: Table<MediumCompact>,
     pub full: Table<Full>,
 }
 
@@ -47,8 +47,8 @@ impl Form {
     pub fn bytes(self) -> usize {
         match self {
             Self::Brief => size_of::<Brief>(),
-            Self::Small => size_of::<SmallRing>(),
-            Self::Medium => size_of::<MediumRing>(),
+            Self::Small => size_of::<SmallCompact>(),
+            Self::Medium => size_of::<MediumCompact>(),
             Self::Full => size_of::<Full>(),
         }
     }
@@ -79,7 +79,7 @@ impl Tables {
     pub fn find(&self, digest: u64) -> Place {
         macro_rules! look_in {
             ($($table:ident: $form:ident),*) => {$(
-                if let Some(index) = self.$table.find(digest) {
+                if self.$table.len() > 0 && let Some(index) = self.$table.find(digest) {
                     return Some((Form::$form, index));
                 }
             )*};
@@ -88,9 +88,9 @@ impl Tables {
         None
     }
 
-    /// The record at this place, if it is a ring.
+    /// The record at this place, if it is a compact record.
     #[inline(always)]
-    pub fn ring(&mut self, (form, index): (Form, usize)) -> Option<&mut Ring> {
+    pub fn compact(&mut self, (form, index): (Form, usize)) -> Option<&mut Compact> {
         match form {
             Form::Small => Some(self.small.at(index)),
             Form::Medium => Some(self.medium.at(index)),

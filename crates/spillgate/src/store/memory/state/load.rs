@@ -6,10 +6,10 @@
 use std::io::{self, Read, Seek};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::super::compact::compact_form;
 use super::super::digest::Digester;
 use super::super::rank::worth;
 use super::super::record::{Brief, Counted, Full, MAX_CATALOGUED, Record, State, Terms};
-use super::super::ring::ring_for;
 use super::super::room::Room;
 use super::super::sweeper::Sweeper;
 use super::super::table::{Slot, bytes_for, capacity_for};
@@ -169,8 +169,8 @@ impl<'a, R: Read + Seek> Loader<'a, R> {
             }
             match record {
                 Loaded::Brief(record) => shard.add_brief(record, now, room),
-                Loaded::Ring(form, ledger, _, terms) => {
-                    shard.add_ring(form, (&ledger, digest, &terms), now, room);
+                Loaded::Compact(form, ledger, _, terms) => {
+                    shard.add_compact(form, (&ledger, digest, &terms), now, room);
                 }
                 Loaded::Full(record) => shard.add_full(record, now, room),
             }
@@ -249,7 +249,7 @@ fn with_saved_expiry(mut limit: Limit, usage: &Usage) -> Limit {
 enum Loaded {
     Brief(Brief),
     /// With its digest.
-    Ring(Form, Ledger, u64, Terms),
+    Compact(Form, Ledger, u64, Terms),
     Full(Full),
 }
 
@@ -278,9 +278,9 @@ impl Loaded {
                 capacity,
             } => {
                 if let Some(terms) = terms
-                    && let Some(form) = ring_for(&ledger, &terms, room.largest_ring())
+                    && let Some(form) = compact_form(&ledger, &terms, room.largest_compact())
                 {
-                    return Self::Ring(form, ledger, digest, terms);
+                    return Self::Compact(form, ledger, digest, terms);
                 }
                 while room.is_too_long(&ledger) {
                     ledger.halve();
@@ -297,7 +297,7 @@ impl Loaded {
     fn digest(&self) -> u64 {
         match self {
             Self::Brief(record) => record.digest(),
-            Self::Ring(_, _, digest, _) => *digest,
+            Self::Compact(_, _, digest, _) => *digest,
             Self::Full(record) => record.digest(),
         }
     }
@@ -305,7 +305,7 @@ impl Loaded {
     fn limit_index(&self) -> usize {
         match self {
             Self::Brief(record) => record.limit_index(),
-            Self::Ring(.., terms) => terms.index.into(),
+            Self::Compact(.., terms) => terms.index.into(),
             Self::Full(record) => record.limit_index(),
         }
     }
@@ -313,7 +313,7 @@ impl Loaded {
     fn form(&self) -> Form {
         match self {
             Self::Brief(_) => Form::Brief,
-            Self::Ring(form, ..) => *form,
+            Self::Compact(form, ..) => *form,
             Self::Full(_) => Form::Full,
         }
     }

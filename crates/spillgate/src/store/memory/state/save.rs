@@ -9,8 +9,8 @@ use std::ops::RangeInclusive;
 use std::thread;
 
 use super::super::MemoryStore;
+use super::super::compact::Compact;
 use super::super::record::{MAX_CATALOGUED, Record, State};
-use super::super::ring::Ring;
 use super::super::shard::Shard;
 use super::super::table::Slot;
 use super::super::wall::Times;
@@ -119,13 +119,13 @@ impl Copier {
             }
         }
         let (tables, range) = (&shard.tables, || digests.clone());
-        let rings = (tables.small.within(range()).map(|it| it as &Ring))
-            .chain(tables.medium.within(range()).map(|it| it as &Ring));
+        let compacts = (tables.small.within(range()).map(|it| it as &Compact))
+            .chain(tables.medium.within(range()).map(|it| it as &Compact));
         out.saved_at = self.saved_at.steady;
-        for ring in rings {
-            let (digest, index) = (ring.digest, ring.stamp.limit_index());
+        for compact in compacts {
+            let (digest, index) = (compact.digest, compact.stamp.limit_index());
             let (limit, number) = (&catalogue[index], number_of(index, out));
-            out.ledger(digest, number, limit.capacity, &ring.unpacked());
+            out.ledger(digest, number, limit.capacity, &compact.unpacked());
         }
         for record in shard.tables.full.within(digests) {
             out.saved_at = self.saved_at.on(record.follows_wall());

@@ -2,15 +2,13 @@
 //! what the store must be told is handed back.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread;
 
-use crossbeam_utils::CachePadded;
 use foldhash::HashMap;
-use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::exchange::{Lease, Renewal};
 use super::holding::{Holding, Want};
 use super::sizing::{Demand, longest_life};
+use crate::lock::{Guard, Locked};
 use crate::store::shared::Member;
 use crate::store::shared::wire::{Job, StateKey};
 use crate::{Decision, Limit, MemoryStore};
@@ -23,7 +21,7 @@ const MOST_SETS_PER_SHARD: usize = 256;
 
 pub(super) struct Table {
     /// A power of two in number.
-    shards: Box<[CachePadded<SpinMutex<Shard>>]>,
+    shards: Box<[Locked<Shard>]>,
     holdings_per_shard: usize,
     sets_per_shard: usize,
     is_closed: AtomicBool,
@@ -67,7 +65,7 @@ impl Table {
         // slots in place instead of growing.
         let slots = 1usize << (share * 3 / 4 / SLOT_BYTES).max(1).ilog2();
         Self {
-            shards: (0..shards).map(|_| CachePadded::default()).collect(),
+            shards: (0..shards).map(|_| Locked::default()).collect(),
             holdings_per_shard: slots * 7 / 16,
             sets_per_shard: (share / 8 / size_of::<Newcomers>()).clamp(1, MOST_SETS_PER_SHARD),
             is_closed: AtomicBool::new(false),
@@ -76,8 +74,8 @@ impl Table {
     }
 
     #[inline(always)]
-    fn shard(&self, key: &StateKey) -> SpinMutexGuard<'_, Shard> {
-        lock(&self.shards[(key.key >> 64) as usize & (self.shards.len() - 1)])
+    fn shard(&self, key: &StateKey) -> Guard<'_, Shard> {
+        self.shards[(key.key >> 64) as usize & (self.shards.len() - 1)].lock()
     }
 
     /// The decision, if this node can make it, and whether to call [`renewal`](Self::renewal).
@@ -173,7 +171,7 @@ impl Table {
 
     pub fn abandon_renewals(&self) {
         for shard in &self.shards {
-            (lock(shard).holdings.values_mut()).for_each(Holding::abandon_renewal);
+            (shard.lock().holdings.values_mut()).for_each(Holding::abandon_renewal);
         }
     }
 
@@ -191,7 +189,7 @@ impl Table {
     pub fn sweep(&self, now: impl Fn() -> u64, can_send: impl Fn(&Member) -> bool) -> Vec<Job> {
         let mut jobs = Vec::new();
         for shard in &self.shards {
-            let shard = &mut *lock(shard);
+            let shard = &mut *shard.lock();
             let now = now();
             shard.holdings.retain(|_, holding| {
                 if can_send(&holding.member) {
@@ -209,7 +207,7 @@ impl Table {
         self.is_closed.store(true, SeqCst);
         let mut jobs = Vec::new();
         for shard in &self.shards {
-            let shard = &mut *lock(shard);
+            let shard = &mut *shard.lock();
             for (_, mut holding) in shard.holdings.drain() {
                 holding.give_back(None, &mut jobs);
             }
@@ -220,7 +218,7 @@ impl Table {
 
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
-        for shard in self.shards.iter().map(|shard| lock(shard)) {
+        for shard in self.shards.iter().map(Locked::lock) {
             totals.keys += shard.holdings.len();
             totals.bytes += shard.bytes;
             totals.decisions += shard.decisions;
@@ -274,15 +272,5 @@ impl Shard {
         }
         place.requests += 1;
         (place.requests == BUSY).then(|| std::mem::take(place).until.saturating_sub(life))
-    }
-}
-
-#[inline(always)]
-fn lock(shard: &SpinMutex<Shard>) -> SpinMutexGuard<'_, Shard> {
-    loop {
-        match shard.try_lock() {
-            Some(guard) => return guard,
-            None => thread::yield_now(),
-        }
     }
 }

@@ -11,6 +11,7 @@
 //! A longer ledger is no faster in a larger record than on the heap, so it gets a full record.
 
 use std::collections::VecDeque;
+use std::hint::select_unpredictable;
 
 use super::record::{Counted, Record, Stamp, Terms};
 use super::table::Slot;
@@ -22,28 +23,26 @@ use crate::{Decision, Limit};
 const NARROW: usize = 4;
 const WIDE: usize = 8;
 const HEADER_BYTES: usize = 20;
-/// Stands in a ring's `dropped` if its cells are wide.
-const HAS_WIDE_CELLS: u8 = u8::MAX;
 
-pub(super) type SmallRing = Ring<[u8; 64 - HEADER_BYTES]>;
-pub(super) type MediumRing = Ring<[u8; 128 - HEADER_BYTES]>;
+pub(super) type SmallCompact = Compact<[u8; 64 - HEADER_BYTES]>;
+pub(super) type MediumCompact = Compact<[u8; 128 - HEADER_BYTES]>;
 
 /// A record of whole cache lines. A reference to any size coerces to the default type.
 #[repr(C, align(64))]
-pub(super) struct Ring<Cells: ?Sized = [u8]> {
+pub(super) struct Compact<Cells: ?Sized = [u8]> {
     pub digest: u64,
     pub stamp: Stamp,
     pub activity: u8,
-    /// The cell of the oldest entry.
-    first: u8,
+    is_wide: bool,
     len: u8,
     /// The low bits of the running total before the oldest entry. Wide cells keep theirs in the
     /// four bytes that they leave over.
     dropped: u8,
+    /// The newest first, so that dropping the oldest moves nothing.
     cells: Cells,
 }
 
-/// A ring's entries during one step. It leaves the record as it is, and keeps its changes aside.
+/// A record's entries during one step. It leaves the record as it is, and keeps its changes aside.
 ///
 /// It can drop old entries, and change or add one new one. Any other change is not made: the view
 /// is then spoiled, and the step starts again on a list that is on the heap.
@@ -52,8 +51,9 @@ struct View<'a, const WIDTH: usize> {
     cells: &'a [[u8; WIDTH]],
     /// The ledger's time and total before the step, which supply the high bits of every cell.
     floor: Entry,
-    first: usize,
-    len: usize,
+    in_cells: usize,
+    /// Whether the newest is one more than those.
+    has_added: bool,
     newest: Entry,
     is_newest_unwritten: bool,
     is_spoiled: bool,
@@ -69,17 +69,10 @@ impl<const WIDTH: usize> View<'_, WIDTH> {
         time <= Self::LONGEST && units <= Self::MOST_UNITS
     }
 
-    /// Which cell an entry is in.
     #[inline(always)]
-    fn place(&self, index: usize) -> usize {
-        let place = self.first + index;
-        place.min(place.wrapping_sub(self.cells.len()))
-    }
-
-    #[inline(always)]
-    fn read(&self, index: usize) -> Entry {
+    fn read(&self, place: usize) -> Entry {
         let mut bytes = [0; 8];
-        bytes[..WIDTH].copy_from_slice(self.cells.get(self.place(index)).unwrap_or(&[0; WIDTH]));
+        bytes[..WIDTH].copy_from_slice(self.cells.get(place).unwrap_or(&[0; WIDTH]));
         let cell = u64::from_le_bytes(bytes);
         let above = |floor: u64, low_bits: u64, span| floor + (low_bits.wrapping_sub(floor) & span);
         Entry {
@@ -92,7 +85,7 @@ impl<const WIDTH: usize> View<'_, WIDTH> {
 impl<const WIDTH: usize> Entries for View<'_, WIDTH> {
     #[inline(always)]
     fn len(&self) -> usize {
-        self.len
+        self.in_cells + usize::from(self.has_added)
     }
 
     #[inline(always)]
@@ -102,23 +95,24 @@ impl<const WIDTH: usize> Entries for View<'_, WIDTH> {
 
     #[inline(always)]
     fn get(&self, index: usize) -> Entry {
-        if self.is_newest_unwritten && index + 1 >= self.len {
+        if self.is_newest_unwritten && index + 1 >= self.len() {
             return self.newest;
         }
-        self.read(index.min(self.len.wrapping_sub(1)))
+        self.read(self.in_cells.saturating_sub(index + 1))
     }
 
     #[inline(always)]
     fn put_newest(&mut self, entry: Entry, replaces: bool) {
-        self.is_spoiled |= self.is_newest_unwritten && !replaces && self.len > 0;
-        self.len += usize::from(!replaces);
+        self.is_spoiled |= self.is_newest_unwritten && !replaces && self.len() > 0;
+        self.has_added |= !replaces;
         (self.newest, self.is_newest_unwritten) = (entry, true);
     }
 
     #[inline(always)]
     fn drop_oldest(&mut self, count: usize) {
-        (self.first, self.len) = (self.place(count), self.len - count);
-        if self.len == 0 {
+        self.has_added &= count <= self.in_cells;
+        self.in_cells = self.in_cells.saturating_sub(count);
+        if self.len() == 0 {
             (self.newest, self.is_newest_unwritten) = (Entry::default(), true);
         }
     }
@@ -128,49 +122,43 @@ impl<const WIDTH: usize> Entries for View<'_, WIDTH> {
         self.is_spoiled = true;
     }
 
-    /// Whether none, one or two have expired since the last hit is chance, and a wrong guess by the
-    /// processor would cost a fifth of a check. So these are counted with no branch.
     #[inline(always)]
     fn expired(&self, at: u64, dropped: u64) -> (usize, u64) {
-        let (mut count, mut total) = (0, dropped);
-        for index in 0..2 {
-            let entry = self.get(index);
-            count += usize::from(entry.expiry <= at);
-            total = std::hint::select_unpredictable(entry.expiry <= at, entry.total, total);
+        let (oldest, second) = (self.get(0), self.get(1));
+        if second.expiry <= at {
+            let count = self.find(|entry| entry.expiry > at);
+            return (count, self.get(count.saturating_sub(1)).total);
         }
-        if self.get(2).expiry <= at {
-            count = self.find(|entry| entry.expiry > at);
-            total = self.get(count.saturating_sub(1)).total;
-        }
-        (count, total)
+        // Whether one has expired is chance, and a wrong guess would cost a fifth of a check.
+        select_unpredictable(oldest.expiry <= at, (1, oldest.total), (0, dropped))
     }
 
     /// The compiler can tell that this loop ends, and so drops it if its result is not used.
     #[inline(always)]
     fn find(&self, reached: impl Fn(Entry) -> bool) -> usize {
         let mut index = 0;
-        while index < self.len && !reached(self.get(index)) {
+        while index < self.len() && !reached(self.get(index)) {
             index += 1;
         }
         index
     }
 }
 
-impl Ring {
+impl Compact {
     /// Applies `op`, if the record can hold the result. Otherwise it changes nothing, and returns
     /// `None`. The caller notes the limit and the activity.
     #[inline(always)]
     pub fn step(&mut self, op: Op, ask: &Ask, now: u64) -> Option<(Decision, Effect)> {
-        match self.dropped {
-            HAS_WIDE_CELLS => self.step_as::<WIDE>(op, ask, now),
-            _ => self.step_as::<NARROW>(op, ask, now),
+        match self.is_wide {
+            true => self.step_as::<WIDE>(op, ask, now),
+            false => self.step_as::<NARROW>(op, ask, now),
         }
     }
 
     pub fn unpacked(&self) -> Ledger {
-        match self.dropped {
-            HAS_WIDE_CELLS => self.ledger::<WIDE>().unpacked(),
-            _ => self.ledger::<NARROW>().unpacked(),
+        match self.is_wide {
+            true => self.ledger::<WIDE>().unpacked(),
+            false => self.ledger::<NARROW>().unpacked(),
         }
     }
 
@@ -185,17 +173,19 @@ impl Ring {
         let (decision, effect) = step(&mut ledger, op, ask, now);
         if effect != Effect::Unchanged {
             let (time, dropped, view) = ledger.into_parts();
-            let (newest, first, len) = (view.newest, view.first, view.len);
-            let (lasts, units) = (
-                newest.expiry.wrapping_sub(time),
-                newest.total.wrapping_sub(dropped),
-            );
+            let (newest, has_added, len) = (view.newest, view.has_added, view.len());
+            let lasts = newest.expiry.wrapping_sub(time);
+            let units = newest.total.wrapping_sub(dropped);
             let fits = len <= view.cells.len() && View::<WIDTH>::can_span(lasts, units);
             if effect == Effect::Emptied || view.is_spoiled || !fits {
                 return None;
             }
-            self.write::<WIDTH>(view.place(len - 1), newest);
-            self.set_header::<WIDTH>(time, dropped, first, len);
+            if has_added {
+                let cells = self.cells.as_rchunks_mut::<WIDTH>().1;
+                cells.copy_within(..cells.len() - 1, 1);
+            }
+            self.write::<WIDTH>(0, newest);
+            self.set_header::<WIDTH>(time, dropped, len);
         }
         Some((decision, effect))
     }
@@ -213,11 +203,10 @@ impl Ring {
                 expiry: self.stamp.time(),
                 total: dropped,
             },
-            first: self.first.into(),
-            len: self.len.into(),
+            in_cells: self.len.into(),
             ..View::default()
         };
-        view.newest = view.read(view.len.wrapping_sub(1));
+        view.newest = view.read(0);
         Ledger::from_parts(self.stamp.time(), dropped, view)
     }
 
@@ -230,29 +219,22 @@ impl Ring {
     }
 
     #[inline(always)]
-    fn set_header<const WIDTH: usize>(
-        &mut self,
-        time: u64,
-        dropped: u64,
-        first: usize,
-        len: usize,
-    ) {
-        let dropped = (dropped & View::<WIDTH>::MOST_UNITS) as u32;
+    fn set_header<const WIDTH: usize>(&mut self, time: u64, dropped: u64, len: usize) {
         self.stamp.set_time(time);
-        (self.first, self.len, self.dropped) = (first as u8, len as u8, dropped as u8);
+        (self.len, self.dropped) = (len as u8, dropped as u8);
         if WIDTH == WIDE {
-            self.dropped = HAS_WIDE_CELLS;
-            self.cells[..4].copy_from_slice(&dropped.to_le_bytes());
+            self.cells[..4].copy_from_slice(&(dropped as u32).to_le_bytes());
         }
     }
 
     fn fill<const WIDTH: usize>(&mut self, ledger: &Ledger) {
-        let mut total = 0;
-        for (place, (expiry, count)) in ledger.counts().enumerate() {
+        let (len, mut total) = (ledger.counts().len(), 0);
+        for (place, (expiry, count)) in (0..len).rev().zip(ledger.counts()) {
             total += count;
             self.write::<WIDTH>(place, Entry { expiry, total });
         }
-        self.set_header::<WIDTH>(ledger.time(), 0, 0, ledger.counts().len());
+        self.is_wide = WIDTH == WIDE;
+        self.set_header::<WIDTH>(ledger.time(), 0, len);
     }
 }
 
@@ -260,45 +242,46 @@ impl Ring {
 fn width_for(ledger: &Ledger, limit: &Limit) -> Option<usize> {
     let time = ledger.time();
     let (lasts, units) = (ledger.wait_for(limit, time, 0), ledger.used_at(time));
-    match () {
-        () if lasts == 0 => None,
-        () if View::<NARROW>::can_span(lasts, units) => Some(NARROW),
-        () => View::<WIDE>::can_span(lasts, units).then_some(WIDE),
-    }
+    let is_narrow = View::<NARROW>::can_span(lasts, units);
+    (lasts > 0 && View::<WIDE>::can_span(lasts, units)).then_some(if is_narrow {
+        NARROW
+    } else {
+        WIDE
+    })
 }
 
-/// The smallest ring that can hold a ledger, if that has at most `largest` bytes.
-pub(super) fn ring_for(ledger: &Ledger, terms: &Terms, largest: usize) -> Option<Form> {
-    let width = width_for(ledger, &terms.limit).filter(|_| terms.can_have_ring())?;
+/// The smallest compact form that can hold a ledger, if that has at most `largest` bytes.
+pub(super) fn compact_form(ledger: &Ledger, terms: &Terms, largest: usize) -> Option<Form> {
+    let width = width_for(ledger, &terms.limit).filter(|_| terms.can_be_compact())?;
     let needed = HEADER_BYTES + ledger.counts().len() * width;
-    let mut rings = [Form::Small, Form::Medium].into_iter();
-    rings.find(|ring| (needed..=largest).contains(&ring.bytes()))
+    let mut forms = [Form::Small, Form::Medium].into_iter();
+    forms.find(|form| (needed..=largest).contains(&form.bytes()))
 }
 
-impl<const BYTES: usize> Ring<[u8; BYTES]> {
-    /// [`ring_for`] must have chosen this size.
+impl<const BYTES: usize> Compact<[u8; BYTES]> {
+    /// [`compact_form`] must have chosen this size.
     pub fn pack(ledger: &Ledger, digest: u64, terms: &Terms, activity: u8) -> Self {
-        let mut ring = Self {
+        let mut compact = Self {
             digest,
             stamp: Stamp::new(0, terms),
             activity,
             ..Self::default()
         };
         match width_for(ledger, &terms.limit) {
-            Some(NARROW) => Ring::fill::<NARROW>(&mut ring, ledger),
-            _ => Ring::fill::<WIDE>(&mut ring, ledger),
+            Some(NARROW) => Compact::fill::<NARROW>(&mut compact, ledger),
+            _ => Compact::fill::<WIDE>(&mut compact, ledger),
         }
-        ring
+        compact
     }
 }
 
-impl<const BYTES: usize> Default for Ring<[u8; BYTES]> {
+impl<const BYTES: usize> Default for Compact<[u8; BYTES]> {
     fn default() -> Self {
         Self {
             digest: 0,
             stamp: Stamp::default(),
             activity: 0,
-            first: 0,
+            is_wide: false,
             len: 0,
             dropped: 0,
             cells: [0; BYTES],
@@ -306,20 +289,20 @@ impl<const BYTES: usize> Default for Ring<[u8; BYTES]> {
     }
 }
 
-impl<const BYTES: usize> Slot for Ring<[u8; BYTES]> {
+impl<const BYTES: usize> Slot for Compact<[u8; BYTES]> {
     #[inline(always)]
     fn digest(&self) -> u64 {
         self.digest
     }
 }
 
-impl<const BYTES: usize> Record for Ring<[u8; BYTES]> {
+impl<const BYTES: usize> Record for Compact<[u8; BYTES]> {
     #[inline(always)]
     fn usage(&self, catalogue: &[Limit], now: Times) -> Counted {
         let limit = &catalogue[self.limit_index()];
-        match self.dropped {
-            HAS_WIDE_CELLS => Counted::of(&Ring::ledger::<WIDE>(self), limit, now.steady),
-            _ => Counted::of(&Ring::ledger::<NARROW>(self), limit, now.steady),
+        match self.is_wide {
+            true => Counted::of(&Compact::ledger::<WIDE>(self), limit, now.steady),
+            false => Counted::of(&Compact::ledger::<NARROW>(self), limit, now.steady),
         }
     }
 
@@ -350,16 +333,16 @@ mod tests {
     use crate::algorithm::Patience;
     use crate::{Algorithm, ManualClock, Rate, Receipt};
 
-    /// The size of the key's ring, and whether its cells are wide.
-    fn ring_of(store: &MemoryStore, digest: u64) -> Option<(usize, bool)> {
+    /// The size of the key's compact record, and whether its cells are wide.
+    fn kind_of(store: &MemoryStore, digest: u64) -> Option<(usize, bool)> {
         let tables = &mut store.shard(digest).lock().tables;
-        let ring = tables.ring(tables.find(digest)?)?;
-        Some((size_of_val(ring), ring.dropped == HAS_WIDE_CELLS))
+        let compact = tables.compact(tables.find(digest)?)?;
+        Some((size_of_val(compact), compact.is_wide))
     }
 
     #[test]
     fn every_operation_gives_what_it_would_on_the_heap() {
-        let mut rings_met = BTreeSet::new();
+        let mut kinds_met = BTreeSet::new();
         for seed in 0..600 {
             let random = &mut fastrand::Rng::with_seed(seed);
             let mut pick = |choices: &[u64]| choices[random.usize(..choices.len())];
@@ -420,10 +403,10 @@ mod tests {
                 let decision = store.apply(op, &item);
                 assert_eq!(decision, expected, "seed {seed}, request {request}: {op:?}");
                 receipts.extend(decision.receipt);
-                rings_met.extend(ring_of(&store, item.digest));
+                kinds_met.extend(kind_of(&store, item.digest));
             }
         }
-        let every_ring = [(64, false), (64, true), (128, false), (128, true)];
-        assert_eq!(rings_met, every_ring.into());
+        let every_kind = [(64, false), (64, true), (128, false), (128, true)];
+        assert_eq!(kinds_met, every_kind.into());
     }
 }
