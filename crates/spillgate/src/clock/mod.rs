@@ -71,28 +71,12 @@ impl Clock {
 
     /// Runs `chore` after `delay` microseconds, where it cannot make a sleeper late.
     pub fn schedule(&self, delay: u64, chore: Waker) {
-        let timers = self.chore_timers();
-        if !timers.arm(timers.id_after(delay), &chore) {
-            chore.wake();
-        }
-    }
-
-    /// As [`schedule`](Self::schedule), unless the result is dropped first. The chore never runs
-    /// within this call, so `delay` must not be 0.
-    pub fn remind(&self, delay: u64, chore: &Waker) -> Sleep {
-        let timers = self.chore_timers().clone();
-        loop {
-            let id = timers.id_after(delay);
-            if timers.arm(id, chore) {
-                return Sleep { timers, id };
-            }
-        }
-    }
-
-    fn chore_timers(&self) -> &Arc<Timers> {
-        match self {
+        let timers = match self {
             Self::System(_) => &CHORES,
             Self::Manual(clock) => clock.timers(),
+        };
+        if !timers.arm(timers.id_after(delay), &chore) {
+            chore.wake();
         }
     }
 }

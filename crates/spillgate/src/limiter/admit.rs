@@ -6,10 +6,9 @@ use std::slice;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::concurrency::Slot;
 use super::request::{Request, Want};
 use super::set::Set;
-use super::{blocks, wait};
+use super::{Slot, blocks, wait};
 use crate::algorithm::Op;
 use crate::clock::{Clock, block_on};
 use crate::decision::DecisionList;
@@ -70,20 +69,31 @@ pub(crate) fn check_at_once(request: Want<'_>) -> Option<Decision> {
     if !limiter.store().is_memory() {
         return request.check_lease();
     }
-    if limiter.blocks.is_some() {
-        return (request.out_of_line(blocks::check_in_memory)).map(|it| it.field_by_field());
+    check_in_memory_at_once(request, Clock::now)
+}
+
+#[inline(always)]
+fn check_in_memory_at_once(request: Want<'_>, now: impl FnOnce(&Clock) -> u64) -> Option<Decision> {
+    let blocks = request.limiter.blocks.as_deref();
+    let store = request.limiter.store().local();
+    if blocks.is_some_and(|blocks| blocks::may_be_blocked(blocks, store, request.key)) {
+        return (request.out_of_line(blocks::reject_if_banned)).map(|it| it.field_by_field());
     }
-    Some(request.apply_in_memory(|| Op::Check, Clock::now))
+    let decision = request.apply_in_memory(|| Op::Check, now);
+    // A rejection may have to start a ban.
+    (blocks.is_none() || decision.is_allowed()).then_some(decision)
 }
 
 /// Checks one request in memory, where nothing but a turn is ever waited for.
 #[inline(always)]
 pub(super) fn check_in_memory(request: Want<'_>, now: impl FnOnce(&Clock) -> u64) -> Decision {
-    if request.limiter.blocks.is_some() {
-        let check = |request| in_memory(admit_one(request, Manner::CHECK));
-        return request.out_of_line(check).field_by_field();
+    match check_in_memory_at_once(request, now) {
+        Some(decision) => decision,
+        None => {
+            let check = |request| in_memory(finish(request, Manner::CHECK, None));
+            request.out_of_line(check).field_by_field()
+        }
     }
-    request.apply_in_memory(|| Op::Check, now)
 }
 
 /// Runs a call on one key of a memory store.
@@ -261,7 +271,12 @@ pub(super) fn check_batch_in_memory<'a, L>(
         let digest = limiter.terms_in(&mut None).digest(key as u64);
         limiter.store().local().prefetch(digest);
     }
-    for request in requests.iter().take(AHEAD) {
+    let is_large = |request: &Request<'a, L>| want(*request).limiter.store().local().is_large();
+    let mut upcoming = match requests.first().is_some_and(is_large) {
+        true => requests.iter(),
+        false => [].iter(),
+    };
+    for request in upcoming.by_ref().take(AHEAD) {
         prefetch(want(*request));
     }
     let mut decisions = Vec::with_capacity(requests.len());
@@ -276,10 +291,13 @@ pub(super) fn check_batch_in_memory<'a, L>(
             }
         };
         for request in group {
-            if let Some(upcoming) = requests.get(decisions.len() + AHEAD) {
-                prefetch(want(*upcoming));
+            if let Some(later) = upcoming.next() {
+                prefetch(want(*later));
             }
-            decisions.push(check_in_memory(want(*request), now));
+            decisions.push(match want(*request).without_wait() {
+                Some(request) => check_in_memory(request, now),
+                None => in_memory(admit_one(want(*request), Manner::CHECK)),
+            });
         }
     }
     decisions

@@ -5,26 +5,20 @@
 
 use std::time::Duration;
 
-use super::core::{Ban, Block};
+use super::core::{Block, Blocks};
 use super::request::{Request, Want};
 use super::set::Set;
 use crate::algorithm::Op;
 use crate::decision::NEVER;
-use crate::limit::Role;
+use crate::limit::{BLOCK_UNITS, Role};
 use crate::rate::{DAY, micros};
 use crate::store::Entry;
-use crate::{Decision, Error};
+use crate::{Decision, Error, MemoryStore};
 
 const LONGEST_PAUSE: u64 = 366 * DAY;
 
-fn ban_of<'a>(request: &Want<'a>) -> Option<&'a Ban> {
+fn ban_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
     request.limiter.blocks.as_deref()?.ban.as_ref()
-}
-
-/// Where the first release kept the request's ban, for as long as one may still be there.
-fn former_ban_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
-    let ban = ban_of(request).filter(|ban| ban.former_until > 0)?;
-    (request.limiter.clock().now() < ban.former_until).then_some(&ban.former)
 }
 
 fn pause_of<'a>(request: &Want<'a>) -> Option<&'a Block> {
@@ -39,29 +33,31 @@ fn bare(request: Want<'_>) -> Want<'_> {
 /// The probes for a request's ban and its pause. It may wait out a pause, but not a ban.
 pub(super) fn probes(request: Want<'_>) -> [Option<Entry<'_>>; 2] {
     [
-        ban_of(&request).map(|ban| bare(request).entry_under(ban.block.probe)),
+        ban_of(&request).map(|ban| bare(request).entry_under(ban.probe)),
         pause_of(&request).map(|pause| request.cost(0).entry_under(pause.probe)),
     ]
 }
 
-pub(super) fn former_probe(request: Want<'_>) -> Option<Entry<'_>> {
-    former_ban_of(&request).map(|ban| bare(request).entry_under(ban.probe))
+/// The probes for bans of another length, which may still be in force after a reload.
+pub(super) fn former_probes(request: Want<'_>) -> impl Iterator<Item = Entry<'_>> {
+    let former = request.limiter.blocks.iter().flat_map(|it| &it.former_bans);
+    former
+        .filter(move |(_, until)| request.limiter.clock().now() < *until)
+        .map(move |(ban, _)| bare(request).entry_under(ban.probe))
 }
 
-/// A check with no set to build. `None`, with nothing charged, if the key is paused or may have to
-/// be banned.
-pub(super) fn check_in_memory(request: Want<'_>) -> Option<Decision> {
-    let in_force = |block: Option<&Block>| {
-        let probe = bare(request).entry_under(block?.probe);
-        Some(probe.apply_locally(Op::Peek)).filter(|probe| probe.reset_after > 0)
-    };
-    if in_force(pause_of(&request)).is_some() {
-        return None;
-    }
-    let ban = in_force(ban_of(&request).map(|ban| &ban.block));
-    let Some(ban) = ban.or_else(|| in_force(former_ban_of(&request))) else {
-        return Some(request.entry().apply_locally(Op::Check)).filter(Decision::is_allowed);
-    };
+/// Whether a memory store has a record of any block on this key. Most keys have none.
+#[inline(always)]
+pub(super) fn may_be_blocked(blocks: &Blocks, store: &MemoryStore, key: u128) -> bool {
+    (blocks.all()).any(|block| store.has_record(block.probe.digest(key as u64)))
+}
+
+/// The rejection of a key that is banned, and not paused, with no set to build. It is what a flood
+/// from a banned client costs.
+pub(super) fn reject_if_banned(request: Want<'_>) -> Option<Decision> {
+    let [ban, pause] = probes(request)
+        .map(|probe| Some(probe?.apply_locally(Op::Peek)).filter(|probe| probe.reset_after > 0));
+    let ban = ban.filter(|_| pause.is_none())?;
     let mut decision = request.entry().apply_locally(Op::Peek);
     decision.block(&ban);
     Some(decision)
@@ -92,7 +88,7 @@ pub(super) async fn ban_offenders(
 }
 
 /// Starts a ban, unless one is in force, and returns the time that it has left.
-async fn ban(request: Want<'_>, ban: &Ban) -> Result<u64, Error> {
+async fn ban(request: Want<'_>, ban: &Block) -> Result<u64, Error> {
     let limiter = request.limiter;
     // The rejection may be a remembered one, from before a reset on another node.
     let excess = request.entry_under(limiter.evidence().unwrap_or(limiter.terms()));
@@ -102,13 +98,8 @@ async fn ban(request: Want<'_>, ban: &Ban) -> Result<u64, Error> {
     if confirmed.is_allowed() || !is_fair {
         return Ok(0);
     }
-    let impose = bare(request).entry_under(ban.block.imposer);
-    // Another node may have banned the key since, and its ban must not be made longer.
-    let mut left = impose.apply(Op::Peek).await?.reset_after;
-    if left == 0 {
-        let start = Op::Pause { delay: ban.length };
-        left = impose.apply(start).await?.reset_after;
-    }
+    let impose = bare(request).cost(BLOCK_UNITS).entry_under(ban.imposer);
+    let left = impose.apply(Op::Check).await?.reset_after;
     // The next request must reach the store, so that the ban is what this node remembers.
     request.entry().forget_rejection();
     impose.forget_rejection();
@@ -165,13 +156,8 @@ pub(crate) async fn reset(requests: &[Want<'_>]) -> Result<bool, Error> {
     // The usage first: a request that came in between would otherwise start another ban.
     let mut entries = smallvec::SmallVec::<[_; 1]>::from_iter(requests.iter().map(Want::entry));
     for request in requests {
-        let ban = ban_of(request).map(|ban| &ban.block);
-        let imposers = [ban, former_ban_of(request), pause_of(request)].map(|it| Some(it?.imposer));
-        let others = request
-            .limiter
-            .evidence()
-            .into_iter()
-            .chain(imposers.into_iter().flatten());
+        let blocks = request.limiter.blocks.iter().flat_map(|it| it.all());
+        let others = (request.limiter.evidence().into_iter()).chain(blocks.map(|it| it.imposer));
         entries.extend(others.map(|terms| request.entry_under(terms)));
     }
     let mut had_any = false;

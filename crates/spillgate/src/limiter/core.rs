@@ -1,21 +1,19 @@
 //! What both limiters are made of: a named limit on a store, with its options.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::queue;
 use super::request::{Request, Want};
+use super::slot::Taken;
 use crate::clock::Clock;
 use crate::limit::{BLOCK_UNITS, Role};
 use crate::store::memory::Terms;
 use crate::{Error, Key, Limit, Rate, Store};
-
-/// Part of the name under which a block is stored, so it is the same whatever the block's length.
-const BLOCK_PERIOD: u64 = 1000;
 
 /// Clones share their usage and their limit, and so do those made from one with other options.
 #[derive(Clone)]
@@ -34,33 +32,46 @@ struct Named {
     has_changed: AtomicBool,
     terms: AtomicCell<Terms>,
     name: Arc<str>,
+    slots: OnceLock<Box<Taken>>,
+}
+
+/// A limiter without its options, which does not keep it alive.
+pub(super) struct WeakCore(Weak<Named>);
+
+impl WeakCore {
+    pub fn upgrade(&self) -> Option<Core> {
+        self.0.upgrade().map(Core::plain)
+    }
 }
 
 /// What can block a limiter's keys, under any of its plans; see [`blocks`](super::blocks).
 #[derive(Clone, Default)]
 pub(super) struct Blocks {
-    pub ban: Option<Ban>,
+    pub ban: Option<Block>,
+    /// A ban is stored under its length. These are for the lengths that the rule had before a
+    /// reload, each with the time by which all of its bans have ended.
+    pub former_bans: Vec<(Block, u64)>,
     pub pause: Option<Block>,
     /// Charges are given back unless their outcome counts, so only those that did can lead to a ban.
     bans_on_evidence: bool,
 }
 
-#[derive(Clone)]
-pub(super) struct Ban {
-    pub block: Block,
-    pub length: u64,
-    /// The first release filed bans under their length. Any of those has ended by `former_until`.
-    pub former: Block,
-    pub former_until: u64,
-}
-
 /// Two views of the ledger in which a ban or a pause is kept.
 #[derive(Clone)]
 pub(super) struct Block {
-    /// Has room for just one block.
+    /// Has room for just one block, so that a second does not prolong the first.
     pub imposer: Terms,
     /// Has less room than that, and so rejects even a cost of 0 while the block lasts.
     pub probe: Terms,
+}
+
+impl Blocks {
+    /// The bans first.
+    #[inline(always)]
+    pub fn all(&self) -> impl Iterator<Item = &Block> {
+        let former = self.former_bans.iter().map(|(ban, _)| ban);
+        self.ban.iter().chain(former).chain(&self.pause)
+    }
 }
 
 impl Core {
@@ -72,9 +83,14 @@ impl Core {
             has_changed: AtomicBool::new(false),
             terms: AtomicCell::new(first_terms),
             name,
+            slots: OnceLock::new(),
         };
+        Self::plain(Arc::new(named))
+    }
+
+    fn plain(named: Arc<Named>) -> Self {
         Self {
-            named: Arc::new(named),
+            named,
             blocks: None,
             leader: None,
             is_leased: false,
@@ -88,6 +104,15 @@ impl Core {
 
     pub fn clock(&self) -> &Clock {
         self.store().local().clock()
+    }
+
+    #[inline]
+    pub(super) fn slots(&self) -> &Taken {
+        self.named.slots.get_or_init(Box::default)
+    }
+
+    pub(super) fn downgrade(&self) -> WeakCore {
+        WeakCore(Arc::downgrade(&self.named))
     }
 
     pub fn name(&self) -> &str {
@@ -179,21 +204,33 @@ impl Core {
         let length = Rate::new(0, length).map_err(|_| {
             Error::invalid("a ban lasts from 1 ms to 366 days, in whole microseconds")
         })?;
-        let is_new = self.store().is_memory() && self.store().local().stats().keys == 0;
-        let ban = Ban {
-            block: self.block("ban", BLOCK_PERIOD),
-            length: length.period,
-            former: self.block("ban", length.period),
-            former_until: match is_new {
-                true => 0,
-                false => self.clock().now() + length.period,
-            },
+        Ok(self.with_blocks(|blocks| blocks.ban = Some(self.block("ban", length.period))))
+    }
+
+    /// Has the bans that `before` has imposed run to their ends, if this limiter has bans too.
+    #[cfg(feature = "policy")]
+    pub fn upholding_bans_of(self, before: &Self) -> Self {
+        let (Some(own), Some(old)) = (&self.blocks, &before.blocks) else {
+            return self;
         };
-        Ok(self.with_blocks(|blocks| blocks.ban = Some(ban)))
+        let (Some(own_ban), now) = (&own.ban, self.clock().now()) else {
+            return self;
+        };
+        let latest = (old.ban.as_ref()).map(|ban| (ban.clone(), now + ban.probe.limit.rate.period));
+        let former = (old.former_bans.iter().cloned().chain(latest))
+            .filter(|(ban, until)| now < *until && ban.probe.identity != own_ban.probe.identity);
+        let blocks = Blocks {
+            former_bans: former.collect(),
+            ..Blocks::clone(own)
+        };
+        Self {
+            blocks: Some(Arc::new(blocks)),
+            ..self
+        }
     }
 
     pub fn pausable(&self) -> Self {
-        self.with_blocks(|blocks| blocks.pause = Some(self.block("pause", BLOCK_PERIOD)))
+        self.with_blocks(|blocks| blocks.pause = Some(self.block("pause", 1000)))
     }
 
     #[cfg(feature = "policy")]

@@ -16,6 +16,7 @@ mod queue;
 mod request;
 mod set;
 mod settle;
+mod slot;
 #[cfg(feature = "stream")]
 mod stream;
 mod wait;
@@ -25,15 +26,16 @@ pub(crate) use self::admit::{Admission, Manner, admit, admit_each, check_at_once
 pub use self::asynchronous::AsyncLimiter;
 #[cfg(feature = "policy")]
 pub(crate) use self::blocks::{pause, reset};
-pub use self::concurrency::{Concurrency, Slot};
+pub use self::concurrency::Concurrency;
 pub(crate) use self::core::Core;
 pub use self::in_process::Limiter;
 pub use self::request::Request;
 #[cfg(feature = "policy")]
 pub(crate) use self::request::Want;
 pub use self::settle::Reservation;
+pub use self::slot::Slot;
 #[cfg(feature = "policy")]
-pub(crate) use self::{concurrency::renew, set::MAX_REQUESTS, settle::settle};
+pub(crate) use self::{set::MAX_REQUESTS, settle::settle, slot::renew};
 pub use crate::decision::{Decisions, Receipt};
 use crate::{Limit, MemoryStore, Store};
 

@@ -107,6 +107,13 @@ impl<'a, L> Request<'a, L> {
         }
     }
 
+    /// The request if it will not wait, made anew so that the compiler knows that.
+    #[inline(always)]
+    pub(super) fn without_wait(self) -> Option<Self> {
+        (matches!(self.wait, Wait::Unstated) && !self.is_estimate)
+            .then(|| Self::new(self.limiter, self.key).cost(self.cost))
+    }
+
     /// The same request, with this much less time to wait.
     pub(super) fn having_waited(self, time: u64) -> Self {
         let longest = self.longest.saturating_sub(time);

@@ -25,16 +25,20 @@ pub(super) struct Set<'a> {
 pub(super) struct Places {
     pub own: u8,
     pub ban: Option<u8>,
-    former_ban: Option<u8>,
-    pause: Option<u8>,
+    /// A bit for each probe, the ban's included.
+    probes: u64,
 }
 
 impl Places {
     pub fn probes(self) -> impl Iterator<Item = usize> {
-        [self.ban, self.former_ban, self.pause]
-            .into_iter()
-            .flatten()
-            .map(usize::from)
+        (0..u64::BITS - self.probes.leading_zeros())
+            .filter(move |place| self.probes >> place & 1 != 0)
+            .map(|place| place as usize)
+    }
+
+    fn add_probe(&mut self, place: u8) {
+        // A set with more places than this is refused.
+        self.probes |= 1u64.unbounded_shl(place.into());
     }
 }
 
@@ -43,18 +47,17 @@ impl<'a> Set<'a> {
         let mut deadline = u64::MAX;
         for request in requests.iter().take(MAX_REQUESTS) {
             let own = self.add(request.entry());
-            let (ban, pause) = match request.limiter.blocks {
-                None => (None, None),
-                Some(_) => blocks::probes(*request)
-                    .map(|it| Some(self.add(it?)))
-                    .into(),
-            };
-            self.places.push(Places {
+            let mut places = Places {
                 own,
-                ban,
-                former_ban: None,
-                pause,
-            });
+                ban: None,
+                probes: 0,
+            };
+            if request.limiter.blocks.is_some() {
+                let [ban, pause] = blocks::probes(*request).map(|it| Some(self.add(it?)));
+                places.ban = ban;
+                (ban.into_iter().chain(pause)).for_each(|place| places.add_probe(place));
+            }
+            self.places.push(places);
             deadline = deadline.min(request.deadline());
         }
         let count = requests.len().max(self.entries.len());
@@ -63,11 +66,10 @@ impl<'a> Set<'a> {
                 "an all-or-nothing set takes at most {MAX_REQUESTS} limits, a ban or pause counting as one, not {count}"
             )));
         }
-        // These do not count toward the size of a set.
         for (index, request) in requests.iter().enumerate() {
-            if self.places[index].ban.is_some() {
-                self.places[index].former_ban =
-                    blocks::former_probe(*request).map(|it| self.add(it));
+            for probe in blocks::former_probes(*request).take(MAX_REQUESTS - self.entries.len()) {
+                let place = self.add(probe);
+                self.places[index].add_probe(place);
             }
         }
         let limits = || self.entries.iter().map(|it| &it.member.item.terms.limit);

@@ -65,13 +65,13 @@ pub(crate) struct ActiveLimit {
 }
 
 impl ActiveRule {
-    /// Its usage is filed under the name `usage`.
+    /// Its usage is filed under the name `usage`. It takes over the counts and bans of `before`.
     pub(crate) fn new(
         policy: &Arc<Policy>,
         index: usize,
         store: &Store,
         usage: &str,
-        tallies: Arc<Tallies>,
+        before: Option<&Self>,
     ) -> Self {
         const CHECKED: &str = "checked when the rule was made";
         let rule = &policy.rules[index];
@@ -85,6 +85,9 @@ impl ActiveRule {
             origin = origin.with_ban(length).expect(CHECKED);
             if rule.counted.is_some() {
                 origin = origin.banning_on_evidence();
+            }
+            if let Some(old) = before.and_then(|it| it.usages().pop()) {
+                origin = origin.upholding_bans_of(old);
             }
         }
         if rule.longest_pause.is_some() {
@@ -108,7 +111,7 @@ impl ActiveRule {
                 && !rule.has_blocks()
                 && rule.tiers.iter().all(|limits| limits.len() == 1),
             is_by_address: policy.counts_by_address(rule),
-            tallies,
+            tallies: before.map_or_else(Arc::default, |it| Arc::clone(&it.tallies)),
         }
     }
 

@@ -30,6 +30,24 @@ fn a_changed_limit_keeps_what_was_used() {
 }
 
 #[test]
+fn bans_run_to_their_ends_when_the_length_of_ban_changes() {
+    let banning_for = |length| rule(&format!("limit = '1/min'\nban = '{length}s'"));
+    let site = Site::new(&banning_for(900));
+    let wait_of = |client| header(&site.send(&from(client)), "retry-after").to_owned();
+    assert_eq!(site.passes_of(2, from(CLIENT)), 1);
+    site.clock.advance(seconds(100));
+    for (length, other) in [(300, "192.0.2.2"), (3600, "192.0.2.3"), (3600, "192.0.2.4")] {
+        reload(&site, &banning_for(length));
+        assert_eq!(wait_of(CLIENT), "800");
+        assert_eq!(site.status(&from(other)), 200);
+        assert_eq!(wait_of(other), length.to_string());
+        assert_eq!(wait_of("192.0.2.2"), "300");
+    }
+    site.clock.advance(seconds(800));
+    assert_eq!(site.status(&from(CLIENT)), 200);
+}
+
+#[test]
 fn raising_a_bucket_s_rate_does_not_backfire() {
     let bucket = |rate| {
         rule(&format!(

@@ -94,14 +94,13 @@ impl ActivePolicy {
         let activate = |(index, rule): (usize, &Rule)| {
             let old =
                 before.and_then(|it| Some(&it.rules[*it.policy.position_by_name.get(&rule.name)?]));
-            let tallies = old.map_or_else(Arc::default, |old| Arc::clone(&old.tallies));
             let usage = if rule.is_unnamed {
                 let take = || Number::take(&lasting.store, rule.limits()[0]);
                 &lasting.number.get_or_init(take).usage_name()
             } else {
                 &rule.name
             };
-            let new = ActiveRule::new(&policy, index, &lasting.store, usage, tallies);
+            let new = ActiveRule::new(&policy, index, &lasting.store, usage, old.map(Arc::as_ref));
             old.inspect(|old| old.hand_waiters_to(&new));
             Arc::new(new)
         };

@@ -194,40 +194,6 @@ pub async fn a_trace_of_llm_calls_is_charged_as_the_books_say(bed: Bed) {
     }
 }
 
-pub async fn a_ban_holds_when_its_length_changes(bed: Bed) {
-    let banning_for = |length| {
-        let logins = bed.limiter(limit(SlidingLog, "1/min"));
-        logins.with_ban(secs(length)).unwrap()
-    };
-    assert_eq!(admitted(&banning_for(900.0), "a", 2).await, 1);
-    bed.at(100.0);
-    for (length, other) in [(300.0, "b"), (3600.0, "c")] {
-        let logins = banning_for(length);
-        assert_eq!(wait_of(logins.check("a").await.unwrap()), 800.0);
-        assert_eq!(admitted(&logins, other, 1).await, 1);
-        assert_eq!(wait_of(logins.check(other).await.unwrap()), length);
-    }
-}
-
-pub async fn a_ban_that_the_first_release_stored_holds(bed: Bed) {
-    let stored = (bed.store).limiter("test\0ban", limit(SlidingCounter, "2/15min"));
-    for key in ["a", "b"] {
-        assert!(stored.check_cost(key, 2).await.unwrap().is_allowed());
-    }
-    let logins = bed.limiter(limit(SlidingLog, "1/min"));
-    let logins = logins.with_ban(secs(900.0)).unwrap();
-    let fullest_set = Vec::from_iter((0..32).map(|key| logins.request(key)));
-    let decisions = AsyncLimiter::check_all(&fullest_set).await.unwrap();
-    assert!(decisions.is_allowed());
-
-    bed.at(899.0);
-    assert_eq!(wait_of(logins.check("a").await.unwrap()), 1.0);
-    assert!(logins.reset("b").await.unwrap());
-    assert_eq!(admitted(&logins, "b", 1).await, 1);
-    bed.at(900.0);
-    assert_eq!(admitted(&logins, "a", 1).await, 1);
-}
-
 pub async fn a_ban_outlasts_the_window_and_is_not_extended(bed: Bed) {
     for algorithm in Algorithm::ALL {
         let logins = bed.limiter(limit(algorithm, "3/min"));

@@ -64,8 +64,6 @@ macro_rules! behaviour_suite {
                 requests_and_tokens_are_reserved_together
                 a_trace_of_llm_calls_is_charged_as_the_books_say
                 a_ban_outlasts_the_window_and_is_not_extended
-                a_ban_holds_when_its_length_changes
-                a_ban_that_the_first_release_stored_holds
                 only_the_limit_that_was_exceeded_bans
                 after_a_pause_a_bucket_resumes_evenly
                 after_a_pause_a_window_passes_no_more_than_its_count
