@@ -26,7 +26,7 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
     };
     let mut out = BufWriter::with_capacity(64 << 10, stdout().lock());
     let mut fields = Vec::new();
-    let all = |_: &[_]| true;
+    let all = |_| true;
     engine::replay(traffic, policy, all, &progress, |ruling| {
         write!(out, r#"{{"line":{},"#, ruling.event.line)?;
         if files.len() > 1 {
@@ -51,7 +51,7 @@ pub fn print(traffic: &Traffic, plan: &Plan) -> anyhow::Result<()> {
         fields.clear();
         match ruling.decision {
             None if !ruling.is_allowed => fields.extend_from_slice(REFUSED),
-            decision => open_decision(&mut fields, decision),
+            decision => open_decision(&mut fields, decision.copied()),
         }
         fields.extend_from_slice(b"}\n");
         Ok(out.write_all(&fields[1..])?)

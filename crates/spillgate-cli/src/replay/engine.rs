@@ -1,5 +1,6 @@
 //! Runs a policy over the traffic: the server's own code and store, on the log's clock.
 
+use std::hint::black_box;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
@@ -18,7 +19,7 @@ pub struct Ruling<'a> {
     pub outcomes: &'a [Outcome],
     pub is_allowed: bool,
     /// `None` if no limit was asked.
-    pub decision: Option<Decision>,
+    pub decision: Option<&'a Decision>,
 }
 
 impl Ruling<'_> {
@@ -30,11 +31,11 @@ impl Ruling<'_> {
 }
 
 /// Shows `observe` each request's ruling in time order, and returns the most bytes of state held.
-/// It passes over the requests whose charges `includes` does not pick.
+/// It passes over the requests whose client, under the first rule, `includes` does not pick.
 pub fn replay(
     traffic: &Traffic,
     policy: &Policy,
-    includes: impl Fn(&[Charge]) -> bool,
+    includes: impl Fn(Option<u32>) -> bool,
     progress: &ProgressBar,
     mut observe: impl FnMut(&Ruling<'_>) -> anyhow::Result<()>,
 ) -> anyhow::Result<usize> {
@@ -44,43 +45,40 @@ pub fn replay(
     let charges_each = traffic.kinds.most_rules_met() * most_limits.unwrap_or(1);
     let mut stage = Stage::new(traffic, traffic.timeline.count * charges_each as u64);
     let active = Gate::new(policy.clone(), stage.store.clone().into()).current();
-    let (mut asked, mut charges) = (Vec::new(), Vec::new());
-    let (mut verdicts, mut outcomes) = (Vec::new(), Vec::new());
+    let (mut decisions, mut outcomes) = (Vec::new(), Vec::new());
     traffic.timeline.for_each_batch(|events| {
         progress.inc(events.len() as u64);
         // With many clients each of these three steps misses the cache. In loops of their own,
-        // the misses overlap.
-        charges.clear();
+        // the misses overlap, so the client is read here even if `includes` ignores it.
+        let charges = |event: &Event| traffic.kinds.charges(event.kind);
+        let mut asked = Vec::from_iter(events.iter().map(|event| (event, charges(event))));
+        asked.retain(|(_, charges)| includes(charges.first().map(|it| black_box(it.client))));
+        decisions.clear();
         outcomes.clear();
-        for event in events {
-            let (own, first) = (traffic.kinds.charges(event.kind), charges.len());
-            if includes(own) {
-                own.iter().for_each(|charge| charges.push(*charge));
-                asked.push((*event, first..charges.len()));
-            }
-        }
-        for (event, places) in &asked {
+        for (event, charges) in &asked {
             stage.set_time(event.time);
-            match active.decide_logged(&charges[places.clone()], event.cost) {
+            match active.decide_logged(charges, event.cost) {
                 Enforced::Briefly(checked) => {
                     outcomes.push(checked.outcome());
-                    verdicts.push((checked.decision.is_allowed(), Some(checked.decision)));
+                    decisions.push(Some(checked.decision));
                 }
                 Enforced::InFull(verdict) => {
                     let verdict = verdict?;
                     outcomes.extend(verdict.rules().map(|rule| rule.outcome));
-                    verdicts.push((verdict.is_allowed(), verdict.decision()));
+                    decisions.push(verdict.decision());
                 }
             }
             stage.count()?;
         }
-        for ((event, places), (is_allowed, decision)) in asked.drain(..).zip(verdicts.drain(..)) {
+        let mut outcomes = &outcomes[..];
+        for ((event, charges), decision) in asked.into_iter().zip(&decisions) {
+            let outcomes = outcomes.split_off(..charges.len()).unwrap_or_default();
             observe(&Ruling {
-                event: &event,
-                charges: &charges[places.clone()],
-                outcomes: &outcomes[places],
-                is_allowed,
-                decision,
+                event,
+                charges,
+                outcomes,
+                is_allowed: outcomes.iter().all(|it| *it != Outcome::Rejected),
+                decision: decision.as_ref(),
             })?;
         }
         Ok(())

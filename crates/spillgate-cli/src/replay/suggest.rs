@@ -13,7 +13,7 @@ use spillgate::{Algorithm, Decision, Limit, Rate};
 use super::engine::{micros, replay};
 use super::report::{Cell, Log, Table};
 use super::survey::Survey;
-use super::traffic::{Charge, Traffic};
+use super::traffic::Traffic;
 use super::{progress, threads};
 use crate::words::{period, plural};
 
@@ -204,10 +204,10 @@ impl Search<'_> {
         mut observe: impl FnMut(usize, Decision),
     ) -> anyhow::Result<()> {
         let policy = Policy::from(self.limit(count)?);
-        let client = |charges: &[Charge]| charges[0].client as usize;
-        let includes = |charges: &[Charge]| includes(client(charges));
+        let includes = |client: Option<u32>| client.is_some_and(|it| includes(it as usize));
         replay(self.traffic, &policy, includes, self.progress, |ruling| {
-            observe(client(ruling.charges), ruling.decision.unwrap_or_default());
+            let decision = ruling.decision.copied().unwrap_or_default();
+            observe(ruling.charges[0].client as usize, decision);
             Ok(())
         })?;
         Ok(())
