@@ -102,7 +102,7 @@ impl RateLimitHeaders {
             headers.append(RATE_LIMIT, value(state.as_ref()));
         }
         if let Some(written) = self.written {
-            written.apply(headers);
+            seldom(|| written.apply(headers));
         }
         if let Some(wait) = self.retry_after {
             seldom(move || _ = headers.insert(RETRY_AFTER, whole_seconds(wait).max(1).into()));
@@ -111,9 +111,7 @@ impl RateLimitHeaders {
 }
 
 impl Written {
-    #[cold]
-    #[inline(never)]
-    fn apply(self: Box<Self>, headers: &mut HeaderMap) {
+    fn apply(self, headers: &mut HeaderMap) {
         if let Some((policy, state)) = self.standard {
             headers.append(RATE_LIMIT_POLICY, policy);
             headers.append(RATE_LIMIT, state);

@@ -168,7 +168,7 @@ fn admit_now(client: &Client, active: &ActivePolicy, head: &mut Parts) -> Option
             stopwatch.stop(Way::Proxy);
             Ok(Admitted::Closed(checked.headers()))
         }
-        enforced => conclude(enforced.in_full(), stopwatch, head),
+        ref mut enforced => conclude(enforced.in_full(), stopwatch, head),
     })
 }
 
@@ -183,17 +183,17 @@ async fn admit_later(client: &Client, active: &ActivePolicy, head: &mut Parts) -
             Poll::Pending => hold(client, decision).await?,
         }
     };
-    conclude(decided, stopwatch, head)
+    conclude(Enforced::InFull(decided).in_full(), stopwatch, head)
 }
 
 fn conclude(
-    decided: Result<Verdict<'_>, Error>,
+    decided: Result<&mut Verdict<'_>, Error>,
     stopwatch: Stopwatch,
     head: &mut Parts,
 ) -> Admission {
     let mut refuse = |it: Rejection| it.into_response_over(std::mem::take(&mut head.headers));
-    let mut verdict = decided.map_err(|error| refuse(error.into()))?;
-    stopwatch.stop_unless_held(Way::Proxy, &verdict);
+    let verdict = decided.map_err(|error| refuse(error.into()))?;
+    stopwatch.stop_unless_held(Way::Proxy, verdict);
     if let Some(rejection) = verdict.rejection() {
         return Err(refuse(rejection));
     }

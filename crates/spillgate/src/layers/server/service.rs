@@ -45,10 +45,8 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let (shared, peer) = (
-            &*self.layer.shared,
-            self.layer.peer_of(request.extensions()),
-        );
+        let peer = self.layer.peer_of(request.extensions());
+        let shared = &*self.layer.shared;
         let is_reloaded = shared.first_policy.is_replaced.load(Acquire);
         let later = is_reloaded.then(|| seldom(|| shared.gate.current()));
         let policy = later.as_deref().unwrap_or(&shared.first_policy);
@@ -108,17 +106,16 @@ impl<S> RateLimit<S> {
         S: Service<Request<B>> + Clone,
     {
         let (head, body) = request.into_parts();
-        let (mut head, shared) = (
-            Request::from_parts(head, ()),
-            Arc::clone(&self.layer.shared),
-        );
+        let mut head = Request::from_parts(head, ());
+        let shared = Arc::clone(&self.layer.shared);
         // This instance is the one that was polled ready, so it goes with the request.
         let spare = self.inner.clone();
         let state = State::Deciding {
             decision: Box::pin(async move {
                 let view = caller.view(&head, policy.policy());
-                let verdict = policy.decide_request(&view, Mode::Serve).await;
-                (shared.answer(verdict, &mut head), head)
+                let mut enforced =
+                    Enforced::InFull(policy.decide_request(&view, Mode::Serve).await);
+                (shared.answer(enforced.in_full(), &mut head), head)
             }),
             waiting: Some((std::mem::replace(&mut self.inner, spare), body)),
         };
@@ -186,15 +183,19 @@ impl Shared {
             Enforced::Briefly(checked) if checked.decision.is_allowed() && !self.shows_decision => {
                 Ok(Report::Headers(checked.headers()))
             }
-            enforced => seldom(move || self.answer(enforced.in_full(), request)),
+            ref mut enforced => seldom(|| self.answer(enforced.in_full(), request)),
         }
     }
 
-    fn answer<B>(&self, verdict: Result<Verdict<'_>, Error>, request: &mut Request<B>) -> Answer {
+    fn answer<B>(
+        &self,
+        verdict: Result<&mut Verdict<'_>, Error>,
+        request: &mut Request<B>,
+    ) -> Answer {
         let headers = request.headers();
-        let mut verdict = verdict.map_err(|error| self.reply(error.into(), None, headers))?;
+        let verdict = verdict.map_err(|error| self.reply(error.into(), None, headers))?;
         if let Some(rejection) = verdict.rejection() {
-            return Err(self.reply(rejection, Some(&verdict), headers));
+            return Err(self.reply(rejection, Some(verdict), headers));
         }
         if let Some(decision) = self.shows_decision.then(|| verdict.decision()).flatten() {
             request.extensions_mut().insert(decision);

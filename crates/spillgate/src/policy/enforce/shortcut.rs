@@ -27,16 +27,11 @@ pub(super) enum Reach {
 
 impl Reach {
     pub fn of(rules: &[Arc<ActiveRule>]) -> Self {
+        let meets_all = |it: &ActiveRule| it.is_by_address && it.rule().conditions.is_empty();
         match rules {
-            [only]
-                if only.tiers[0].is_plain
-                    && only.is_by_address
-                    && only.rule().conditions.is_empty() =>
-            {
-                Self::OnlyRule
-            }
-            _ if rules.iter().flat_map(|it| &it.tiers).any(|it| it.is_plain) => Self::Some,
-            _ => Self::None,
+            _ if !rules.iter().flat_map(|it| &it.tiers).any(|it| it.is_plain) => Self::None,
+            [only] if meets_all(only) => Self::OnlyRule,
+            _ => Self::Some,
         }
     }
 }
@@ -59,15 +54,15 @@ impl<'e> Check<'e> {
         mode: Mode,
     ) -> Option<Self> {
         let tier = &rule.tiers[tier];
-        (tier.is_plain && !(tier.may_hold && mode.waits())).then(
-            #[inline(always)]
-            || Self {
-                rule,
-                tier,
-                request: mode.request(&tier.limits[0], key, cost),
-                lacks_key: false,
-            },
-        )
+        if !tier.is_plain || tier.may_hold && mode.waits() {
+            return None;
+        }
+        Some(Self {
+            rule,
+            tier,
+            request: mode.request(&tier.limits[0], key, cost),
+            lacks_key: false,
+        })
     }
 
     #[inline]
@@ -87,11 +82,10 @@ impl<'e> Check<'e> {
         request: &HttpRequest<'_>,
         mode: Mode,
     ) -> Option<Self> {
-        if active.shortcut == Reach::OnlyRule && Self::says_no_more(request) {
-            let client = active.policy.client_at(request)?;
-            return Self::of_client(active, 0, client, mode);
-        }
         match active.shortcut {
+            Reach::OnlyRule if Self::says_no_more(request) => {
+                Self::of_client(active, 0, active.policy.client_at(request)?, mode)
+            }
             Reach::None => None,
             _ => Self::search(active, request, mode),
         }
@@ -113,10 +107,7 @@ impl<'e> Check<'e> {
     /// Whether the program has given neither a key nor a cost.
     #[inline(always)]
     fn says_no_more(request: &HttpRequest<'_>) -> bool {
-        matches!(
-            (request.custom_key, request.custom_cost),
-            (CustomKey::NotUsed, None)
-        )
+        matches!(request.custom_key, CustomKey::NotUsed) && request.custom_cost.is_none()
     }
 
     #[inline(always)]
@@ -167,6 +158,10 @@ pub(super) fn check<'e>(
 }
 
 /// A verdict, for a caller to whom building a whole one would cost as much as the check.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each request an allocation"
+)]
 pub enum Enforced<'e> {
     /// The input met one limit.
     Briefly(Checked<'e>),
@@ -175,16 +170,20 @@ pub enum Enforced<'e> {
 }
 
 impl<'e> Enforced<'e> {
-    /// The whole verdict.
-    pub fn in_full(self) -> Result<Verdict<'e>, Error> {
+    /// The whole verdict. It is lent, since moving one costs as much as a check.
+    pub fn in_full(&mut self) -> Result<&mut Verdict<'e>, Error> {
         match self {
-            Self::Briefly(checked) => Ok(checked.into()),
-            Self::InFull(verdict) => verdict,
+            Self::InFull(verdict) => verdict.as_mut().map_err(|error| error.clone()),
+            Self::Briefly(checked) => {
+                *self = Self::InFull(Ok((*checked).into()));
+                self.in_full()
+            }
         }
     }
 }
 
 /// The verdict on an input that met one limit.
+#[derive(Clone, Copy)]
 pub struct Checked<'e> {
     rule: &'e Arc<ActiveRule>,
     tier: &'e ActiveTier,
@@ -208,20 +207,14 @@ impl Checked<'_> {
 
 impl<'e> From<Checked<'e>> for Verdict<'e> {
     #[inline(always)]
-    fn from(
-        Checked {
-            rule,
-            tier,
-            decision,
-        }: Checked<'e>,
-    ) -> Self {
-        let mut verdict = Self::new(rule.policy.settings.headers, 1);
+    fn from(checked: Checked<'e>) -> Self {
+        let mut verdict = Self::new(checked.rule.policy.settings.headers, 1);
         verdict.met.push(Met {
             is_decided: true,
-            ..Met::new(rule, Some(tier), 0)
+            ..Met::new(checked.rule, Some(checked.tier), 0)
         });
-        verdict.decisions.push(decision);
-        verdict.is_allowed = decision.is_allowed();
+        verdict.decisions.push(checked.decision);
+        verdict.is_allowed = checked.decision.is_allowed();
         verdict
     }
 }
