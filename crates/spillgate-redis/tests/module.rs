@@ -1,6 +1,8 @@
 //! What is particular to the module. `scripts/test` also runs the library's Redis suites with it.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use redis::{RedisResult, cmd};
@@ -10,9 +12,16 @@ use spillgate_test_servers::redis::{Cluster, Server};
 
 const CAN_LOAD: &str = "enable-module-command yes";
 
-fn load(server: &Server) {
+fn library() -> PathBuf {
     let file = format!("{DLL_PREFIX}spillgate_redis{DLL_SUFFIX}");
-    let path = std::env::current_exe().unwrap().with_file_name(file);
+    std::env::current_exe().unwrap().with_file_name(file)
+}
+
+fn load(server: &Server) {
+    load_from(server, &library());
+}
+
+fn load_from(server: &Server, path: &Path) {
     let mut load = cmd("MODULE");
     load.arg("LOAD").arg(path.to_str());
     load.exec(&mut server.connect()).unwrap();
@@ -102,7 +111,33 @@ async fn a_user_without_its_permission_gets_the_script() {
     until_module_is_used(&server, &limiters, used).await;
 }
 
-/// Each key's value, and the minute in which it expires, give or take one.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "needs Redis: run scripts/test"]
+async fn a_module_of_another_version_is_left_unused() {
+    // A copy whose script differs in a comment.
+    let (mut bytes, start) = (
+        fs::read(library()).unwrap(),
+        &SCRIPT.source.as_bytes()[..40],
+    );
+    let at = bytes.windows(start.len()).position(|it| it == start);
+    bytes[at.unwrap() + 3] ^= 32;
+    let other = library().with_extension("other");
+    fs::copy(library(), &other).unwrap();
+    fs::write(&other, bytes).unwrap();
+
+    let server = with_module("");
+    let ((_, limiters), used) = (node(&server.url()).await, &mut 0);
+    until_module_is_used(&server, &limiters, used).await;
+    server.call::<()>("MODULE UNLOAD spillgate");
+    load_from(&server, &other);
+    check_all(&limiters, used).await;
+
+    server.call::<()>("CONFIG RESETSTAT");
+    check_all(&node(&server.url()).await.1, used).await;
+    assert!(calls(&server, "spillgate.run") == 0 && calls(&server, "evalsha") > 0);
+}
+
+/// The same values, which expire within a minute of each other.
 fn assert_same_keys(expected: &[(String, Vec<u8>, i64)], server: &Server) {
     let actual = contents(server);
     assert_eq!(actual.len(), expected.len());
