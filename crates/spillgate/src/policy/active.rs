@@ -46,7 +46,7 @@ pub(crate) struct ActiveTier {
     /// `RateLimit-Policy` when no other rule applies.
     policy_header: HeaderValue,
     pub(crate) may_hold: bool,
-    /// It is one enforced limit that leaves nothing open, and that this node can check by itself.
+    /// It is one enforced limit that leaves nothing open, and that may need no trip to a store.
     pub(crate) is_plain: bool,
 }
 
@@ -248,7 +248,7 @@ impl ActiveTier {
             is_plain: limits.len() == 1
                 && !rule.is_shadow
                 && rule.needs_answer().is_none()
-                && (rule.is_leased || origin.store().is_memory()),
+                && (origin.store().is_memory() || rule.is_leased || rule.limiter.is_some()),
             limits,
         }
     }

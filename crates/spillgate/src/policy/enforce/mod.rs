@@ -171,10 +171,13 @@ impl ActivePolicy {
     ) -> Enforced<'e> {
         match shortcut::check(self, input, mode) {
             Some(checked) => Enforced::Briefly(checked),
-            None => Enforced::InFull(seldom(move || {
+            None => seldom(move || {
                 let mut asks = Asks::new(self, mode, input.size());
-                block_on(self.decide_in_full(input, &mut asks)).map(|()| asks.verdict)
-            })),
+                match block_on(self.decide_in_full(input, &mut asks)) {
+                    Ok(()) => Enforced::InFull(Ok(asks.verdict)),
+                    Err(error) => Enforced::InFull(Err(error)),
+                }
+            }),
         }
     }
 
