@@ -179,11 +179,10 @@ fn a_connection_is_not_used_again_if_its_response_leaves_any_doubt() {
         Seen::read(&mut service);
         service.write(format!("HTTP/{response}"));
         assert_eq!(client.read_reply().body, "ok", "{response}");
-        if is_kept {
-            client.write(Request::get("/").to_bytes());
-            Seen::read(&mut service);
-            drop(client);
-        }
+        client.write(Request::get("/").to_bytes());
+        let mut service = if is_kept { service } else { upstream.accept() };
+        Seen::read(&mut service);
+        drop(client);
         assert!(service.is_closed(), "{response}");
     }
 }
