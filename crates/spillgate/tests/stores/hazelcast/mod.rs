@@ -44,6 +44,7 @@ tests! { [#[ignore = "needs Java and Maven: run scripts/test"]] &CLUSTER;
         idle_entries_expire_and_live_ones_never_early
         a_repeated_or_overtaken_call_charges_nothing
         a_decision_takes_at_most_one_round_trip
+        one_call_carries_256_checks_of_a_hot_key
     }
     hazelcast::long_logs {
         a_folded_log_never_changes

@@ -339,3 +339,22 @@ pub async fn a_decision_takes_at_most_one_round_trip(cluster: &Cluster) {
         assert!(calls().await - before <= 10 + 100);
     }
 }
+
+pub async fn one_call_carries_256_checks_of_a_hot_key(cluster: &Cluster) {
+    let bed = Bed::shared(&cluster.url()).await;
+    let calls = || bed.store.shared_stats().unwrap().calls;
+    for algorithm in Algorithm::ALL {
+        let limiter = bed.limiter(limit(algorithm, "401/day"));
+        let before = calls();
+        let checks = (0..256).map(|_| limiter.check_cost("hot", 2));
+        let decisions = futures_util::future::join_all(checks).await;
+        assert_eq!(calls(), before + 1);
+        let allowed = decisions.iter().flatten().filter(|it| it.is_allowed());
+        assert!(
+            allowed
+                .map(|it| it.remaining())
+                .eq((0..200).map(|nth| 399 - 2 * nth))
+        );
+        assert_eq!(remaining(&limiter, "hot").await, 1);
+    }
+}

@@ -210,10 +210,14 @@ impl Gatherer {
         self.move_if_ended();
     }
 
+    /// With two calls in flight, one server works on one while this node handles the other. A
+    /// cluster has a call in flight for each lane already.
+    fn calls_per_lane(&self) -> usize {
+        if self.lanes_in_use() == 1 { 2 } else { 1 }
+    }
+
     fn start_pump_if_needed(self: &Arc<Self>, index: usize, mut lane: MutexGuard<'_, Lane>) {
-        // With two calls in flight, one server works on one while this node handles the other. A
-        // cluster has a call in flight for each lane already.
-        let most = if self.lanes_in_use() == 1 { 2 } else { 1 };
+        let most = self.calls_per_lane();
         let (site, has_moved) = self.placement.current();
         let has_work = !lane.queue.is_empty();
         let pumps = &mut lane.pumps[usize::from(has_moved)];
@@ -234,9 +238,10 @@ impl Gatherer {
         }
         let site = usize::from(has_moved);
         lane.pumps[site].starting -= usize::from(first);
-        let mut load = Vec::with_capacity(lane.queue.len().min(MAX_PER_CALL / 2));
+        let most = MAX_PER_CALL / self.calls_per_lane();
+        let mut load = Vec::with_capacity(lane.queue.len().min(most));
         let mut size = 0;
-        while size < MAX_PER_CALL / 2
+        while size < most
             && let Some(submission) = lane.queue.pop_front()
         {
             let gives_back = !matches!(submission.job.op, Op::Check | Op::Peek);
