@@ -67,6 +67,14 @@ impl Inner {
     /// Comes before a key is looked for, since it may move keys.
     #[inline(always)]
     fn follow_wall(&self, shard: &mut Shard, now: u64) {
+        if self.clock.wall_ahead() != 0 || shard.wall.is_some() {
+            self.follow_set_wall(shard, now);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_set_wall(&self, shard: &mut Shard, now: u64) {
         // A copy's windows are those of the shared store, whose clock is not this machine's.
         if !self.stands_in.load(Relaxed) {
             shard.follow_wall(self.clock.wall_ahead(), now, &self.room);
