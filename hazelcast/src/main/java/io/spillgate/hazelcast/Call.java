@@ -185,11 +185,6 @@ final class Call {
     int[] timesCharged = new int[end - first];
     boolean admitted = steps[first].ask.op() == Ask.Op.CHECK;
     int timesLeft = steps[first].times;
-    // Only a lone check that will not wait is repeated. In a leaky bucket each has its own turn.
-    if (timesLeft > 1 && !steps[first].ask.isLeaky()) {
-      timesCharged[0] = machines[steps[first].key].chargeAtOnce(steps[first].ask, timesLeft - 1);
-      timesLeft -= timesCharged[0];
-    }
     do {
       long longest = steps[first].ask.leastDelay();
       for (int i = first; i < end; i++) {

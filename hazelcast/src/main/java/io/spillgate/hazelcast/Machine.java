@@ -95,17 +95,6 @@ abstract sealed class Machine permits Meter, Ledger {
     return true;
   }
 
-  /** Charges as many of {@code times} requests as have room now, in one piece. Returns how many. */
-  final int chargeAtOnce(Ask ask, int times) {
-    long fitting = Math.min(times, (ask.capacity() - used(ask, at())) / ask.cost());
-    if (fitting <= 0) {
-      return 0;
-    }
-    add(ask, at(), 0, fitting * ask.cost());
-    changedBy = ask;
-    return (int) fitting;
-  }
-
   /** Backdates, refunds or cancels, and returns whether it cancelled a turn. */
   final boolean correct(Ask ask) {
     long before = used(ask, at());
